@@ -185,7 +185,7 @@ PAGES_NOT_LOADED = {
     ),
     Reason.NOT_HELD: Advice(
         "The node could not reserve the hit's pages for the load. They need more than half of its "
-        "memory, or more than is left unpinned, or the engine's ranks are on several hosts.",
+        "memory, or more than its pins leave, or the engine's ranks are on several hosts.",
         _MORE_MEMORY,
     ),
     Reason.HANDOVER_LATE: Advice(

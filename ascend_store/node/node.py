@@ -197,21 +197,22 @@ class Node:
 
     def _load(self, lease: PendingLease, request: wire.ReadLeaseRequest) -> LeaseFlow:
         """Grant a client a read lease on pages, fetching them from the lower tiers if necessary."""
+        # 1. Wait until the leading pages are in memory, and lease them. In each of its rounds, the
+        #    scheduler first lets the waiting loads lease what is present (`RETRY`). Only then may
+        #    they fetch (`FETCH`), so that a fetch evicts no page that another load is about to use.
         try:
-            while True:
+            is_leased = False
+            while not is_leased:
                 wakeup = yield LeaseState.WAITING
                 if wakeup is Wakeup.RETRY:
-                    # 1. Lease the leading pages that are in memory.
-                    if self.leases.lease_present_pages(lease, request):
-                        break
-                else:
-                    # 2. Fetch the next ones, once every other load has taken what is present.
+                    is_leased = self.leases.lease_present_pages(lease, request)
+                elif wakeup is Wakeup.FETCH:
                     self.leases.fetch_missing_pages(lease, request)
         except PoolError as error:
             self.leases.refuse(lease, error.reason)
             return
 
-        # 3. Grant the lease. The worker copies to its device while the following pages are fetched.
+        # 2. Grant the lease. The worker copies to its device while the following pages are fetched.
         offsets = self.memory.leased_offsets(lease.client, request.id)
         lease.send(wire.LeaseGrant(id=request.id, offsets=offsets.tobytes()))
         granted_at = self._clock()
@@ -219,7 +220,7 @@ class Node:
         yield LeaseState.GRANTED
         self.latencies["load"].add(self._clock() - granted_at)
 
-        # 4. End the lease, so that the pages can be evicted again.
+        # 3. End the lease, so that the pages can be evicted again.
         self.memory.end(lease.client, request.id)
 
     # Everything else

@@ -54,7 +54,7 @@ class StatusReporter:
             "leased_bytes": memory.leased_bytes,
             "promises": len(node.plugins.holds),
             "resident_bytes": self._region.ready_bytes,
-            "pinned_bytes": memory.pinned_bytes,
+            "pinned_bytes": memory.retained_bytes,
             **usage_fields,
             "queues": node.queues(),
             "recent": {},  # Miss analysis replaces this while it is on.

@@ -30,7 +30,7 @@ def status(memory: MemoryTier, rules: Rules) -> dict[str, Any]:
                 kinds[kind] += round(use.used_bytes * share)
     largest = sorted(namespaces.items(), key=lambda item: -sum(u.used_bytes for u in item[1]))
     return {
-        "pinned_bytes": memory.pinned_bytes,
+        "pinned_bytes": memory.retained_bytes,
         "kinds": {str(kind): size for kind, size in kinds.items()},
         "namespaces": [
             {
@@ -47,7 +47,9 @@ def status(memory: MemoryTier, rules: Rules) -> dict[str, Any]:
         "tenants": [
             {
                 "tenant": tenant,
-                **{name: sum(use[i] for use in uses) for i, name in enumerate(MemoryUsage._fields)},
+                "pages": sum(use.pages for use in uses),
+                "used_bytes": sum(use.used_bytes for use in uses),
+                "pinned_bytes": sum(use.retained_bytes for use in uses),
                 "max_bytes": quotas.get(tenant, NO_QUOTA).max_bytes,
                 "reserved_bytes": quotas.get(tenant, NO_QUOTA).reserved_bytes,
             }

@@ -37,7 +37,8 @@ class Quota:
     reserved_bytes: int = 0
     """Up to this size, no other tenant evicts this tenant's pages."""
     max_pinned_bytes: int | None = None
-    """None means half of the memory that the tenant may use."""
+    """The limit on the tenant's retained pages. Despite its name, it covers keeps and holds as
+    well as pins. None means half of the memory that the tenant may use."""
 
 
 NO_QUOTA = Quota()

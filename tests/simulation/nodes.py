@@ -165,7 +165,7 @@ class Node:
             "fetches": len(node.leases._fetcher._in_flight),
             "rows of no page": len(store.index) - len(rows),
             "budgeted bytes": store.budget.used_bytes,
-            "pinned bytes": tier.pinned_bytes,
+            "retained bytes": tier.retained_bytes,
             "backlog": sum(back.backlog_bytes for back in node.write_backs),
             "owed pages": sum(b.is_pending(row) for b in node.write_backs for row in rows.tolist()),
             "spare children": sum(

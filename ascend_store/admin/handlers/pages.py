@@ -80,7 +80,7 @@ def _list_memory(
         rows, start = context.memory.scan(is_listed, start, min(room, _MESSAGES_PER_SLICE))
         for stored in context.memory.describe(rows):
             page = response.pages.add(tier=pb.TIER_MEMORY)
-            page.size_bytes, page.pinned = stored.size_bytes, stored.is_pinned
+            page.size_bytes, page.pinned = stored.size_bytes, stored.is_retained
             describe_page(page, stored.key, stored.parent, stored.owner, stored.stored_at)
         yield Yield.MORE
     return str(start or "")
@@ -113,7 +113,7 @@ def _evict(
         evicted = context.memory.evict(rows)
         total.pages += evicted.pages
         total.size_bytes += evicted.size_bytes
-        total.kept_pages += evicted.kept_pages
+        total.kept_pages += evicted.retained_pages
         yield Yield.MORE
     return response
 

@@ -101,7 +101,7 @@ class NodeHints(BackgroundTask):
             tenant=tenant,
         ):
             return HintRefusal.TOO_MANY
-        if not self._memory.can_pin(tenant, message.pages):
+        if not self._memory.can_retain(tenant, message.pages):
             return HintRefusal.OVER_QUOTA
         self._keeps.put(keep)
         for old in superseded:

@@ -223,7 +223,7 @@ class LearnedPolicy(EvictionPolicy):
     def on_page_added(self, row: int, parent: int) -> None:
         run = self._saving_runs.get(self.index.first_word(row))
         self.runs[row] = run or (self.runs.item(parent) if parent > NONE else self.history.last_run)
-        if not self.index.is_present.item(row):  # An unpinned page already has its size.
+        if not self.index.is_present.item(row):  # A formerly retained page has its size.
             self._size_bytes[row] = self._saving_bytes
         self.evictable_bytes += self._size_bytes[row]
 

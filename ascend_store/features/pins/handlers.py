@@ -99,7 +99,7 @@ class PinHandlers:
                     f"{format_size(bound)}, its max_pinned_bytes on node {self._context.name}",
                 )
         total = sum(min(size, self._memory.max_pinned_bytes(t)) for t, size in needed.items())
-        if total > (bound := self._memory.max_total_pinned_bytes):
+        if total > (bound := self._memory.max_total_retained_bytes):
             raise RpcError(
                 "RESOURCE_EXHAUSTED",
                 f"the pins of all tenants would take {format_size(total)}; the limit is "

@@ -229,7 +229,7 @@ class PinManager(NodeObserver, BackgroundTask):
             self._stale[chain.pin_id] = None
         has_pages_in_lower_tiers = bool(found.speeds)
         if has_pages_in_lower_tiers and not context.node.leases.is_draining:
-            # Pages beyond this room would not be pinned, so they would be evicted and refetched.
+            # Pages beyond this room would not be retained, and would be evicted and refetched.
             room = self._memory.room_for_pins(hashed.namespace_info.tenant)
             yield from fetch_hit(context, hashed, found, room)
 

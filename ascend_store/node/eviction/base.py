@@ -27,7 +27,7 @@ class TenantEvictor(Protocol):
         """Record a hit on these distinct pages of one chain, given from the head on."""
 
     def remove(self, row: int) -> None:
-        """Stop tracking a page, because it has been dropped or pinned."""
+        """Stop tracking a page, because it has been dropped or retained."""
 
     def victims(self, parent: int) -> Iterator[int]:
         """Yield the pages that may be evicted for a new child of `parent`, least valuable first.

@@ -2,6 +2,7 @@
 
 import heapq
 from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
 from ascend_store.core.pages import PageRun
 from ascend_store.core.reasons import Reason
@@ -22,6 +23,15 @@ Spared = Sequence[Callable[[int], bool]]
 """Predicates on a row. A page for which any of them is true is not evicted."""
 
 
+class _Rival(NamedTuple):
+    """The page that another tenant would lose next. The rival with the lowest rank sorts first."""
+
+    rank: float
+    row: int
+    later_victims: Iterator[int]
+    """The rows of the pages that the same tenant would lose after this one, in order."""
+
+
 class PageAllocation:
     """Allocates one run of pages. Nothing else may change the store until `PageStore.flush`.
 
@@ -33,8 +43,8 @@ class PageAllocation:
         self._store, self._pages, self._urgent, self._spared = store, pages, urgent, spared
         self._size = rounded(pages.shape.size_bytes)
         self._effort = 0
-        self._rivals: list[tuple[float, int, Iterator[int]]] | None = None
-        """A heap of (rank, row, later victims) with each other tenant's next victim."""
+        self._rivals: list[_Rival] | None = None
+        """A min-heap with each other tenant's next victim, or None until it is next needed."""
 
     def __iter__(self) -> Iterator[int]:
         """Yield the row of each page, allocating those that have none, until there is no room."""
@@ -102,24 +112,42 @@ class PageAllocation:
             )
         own_victim = NONE
         while len(index) == index.max_pages or (offset := store.allocator.allocate(size)) is None:
+            # A page whose parent is not in memory evicts no page of another tenant.
             rivals = self._rivals_of(tenant) if parent != NONE else []
-            if not rivals or tenant.used_bytes + size > tenant.reserved_bytes:
-                own_victim = own_victim or next(victims, NONE)
-                if rivals and not own_victim and store.eviction.declines_save(parent, rivals[0][1]):
-                    return None
-            if rivals and (not own_victim or rivals[0][0] <= store.eviction.rank(own_victim)):
-                _, row, later_victims = heapq.heappop(rivals)
-                self._evict(row, Reason.EVICTED)
-                self._push_next_victim(rivals, later_victims)
-            elif own_victim:
-                self._evict(own_victim, Reason.EVICTED)
+            is_within_reserve = tenant.used_bytes + size <= tenant.reserved_bytes
+            if own_victim == NONE and not (rivals and is_within_reserve):
+                own_victim = next(victims, NONE)
+            victim = own_victim
+            if rivals:
+                victim = self._choose_victim(own_victim, rivals[0], parent, is_within_reserve)
+            if victim == NONE:
+                return None
+            self._evict(victim, Reason.EVICTED)
+            if victim == own_victim:
                 own_victim = NONE
             else:
-                return None
+                self._push_next_victim(rivals, heapq.heappop(rivals).later_victims)
         store.high_water = max(store.high_water, offset + size)
         return offset
 
-    def _rivals_of(self, tenant: Tenant) -> list[tuple[float, int, Iterator[int]]]:
+    def _choose_victim(
+        self, own_victim: int, rival: _Rival, parent: int, is_within_reserve: bool
+    ) -> int:
+        """Return the row to evict for a new child of `parent`, or `NONE` to decline the new page.
+
+        The candidates are `own_victim`, a page of the saving tenant that may be `NONE`, and
+        `rival`, the lowest-ranked page of all other tenants. `is_within_reserve` is whether the
+        new page fits in the saving tenant's reserved bytes, in which case it is never declined.
+        """
+        eviction = self._store.eviction
+        if own_victim != NONE:
+            return rival.row if rival.rank <= eviction.rank(own_victim) else own_victim
+        if not is_within_reserve and eviction.declines_save(parent, rival.row):
+            return NONE
+        return rival.row
+
+    def _rivals_of(self, tenant: Tenant) -> list[_Rival]:
+        """Return a min-heap of the next victim of each other tenant that is above its reserve."""
         if self._rivals is None:
             self._rivals = []
             for other in self._store.tenants:
@@ -127,17 +155,15 @@ class PageAllocation:
                     self._push_next_victim(self._rivals, self._victims(other, HEAD))
         return self._rivals
 
-    def _push_next_victim(
-        self, rivals: list[tuple[float, int, Iterator[int]]], victims: Iterator[int]
-    ) -> None:
+    def _push_next_victim(self, rivals: list[_Rival], victims: Iterator[int]) -> None:
         """Push a tenant's next victim onto the heap, unless its reserved bytes protect it."""
-        if row := next(victims, NONE):
+        if (row := next(victims, NONE)) != NONE:
             page_class = self._store.class_of(row)
             if (
                 page_class.tenant.used_bytes - page_class.size_bytes
                 >= page_class.tenant.reserved_bytes
             ):
-                heapq.heappush(rivals, (self._store.eviction.rank(row), row, victims))
+                heapq.heappush(rivals, _Rival(self._store.eviction.rank(row), row, victims))
 
     def _victims(self, tenant: Tenant, parent: int) -> Iterator[int]:
         refcount, spared = self._store.index.refcount, self._spared

@@ -17,8 +17,9 @@ class UnevictableBudget:
     """Counts the bytes of unevictable pages. A page counts once, whatever its refcount."""
 
     def __init__(self, capacity_bytes: int, max_pages: int) -> None:
-        self.max_pinned_bytes = capacity_bytes // 2
-        """Pins last for hours, so they must leave part of the budget to holds and reservations."""
+        self.max_retained_bytes = capacity_bytes // 2
+        """The limit on the pages of all pins and keeps. They last for hours, so they must leave
+        part of the budget to holds and reservations."""
         self.max_bytes = capacity_bytes * 3 // 4
         self._max_bytes_with_incoming = capacity_bytes * 7 // 8
         self.used_bytes = 0

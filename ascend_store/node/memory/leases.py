@@ -168,11 +168,11 @@ class LeasedMemory:
 
     def _refuse_if_never_fits(self, reserved: Rows, page_bytes: int) -> None:
         """Raise if the pins alone leave no room for a reservation of these rows plus one page."""
-        unpinned = reserved[self._index.ranked_by[reserved] != 0]
+        evictable = reserved[self._index.ranked_by[reserved] != 0]
         own_bytes = sum(
-            len(run) * page_class.size_bytes for run, page_class in self.store.runs(unpinned)
+            len(run) * page_class.size_bytes for run, page_class in self.store.runs(evictable)
         )
-        if self.retention.lasting_bytes + own_bytes + page_bytes > self.store.budget.max_bytes:
+        if self.retention.pin_bytes + own_bytes + page_bytes > self.store.budget.max_bytes:
             raise PoolError(Reason.NOT_HELD)
 
     def write(

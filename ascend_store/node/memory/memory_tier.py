@@ -31,11 +31,11 @@ __all__ = ["ClientLeases", "EvictionResult", "MemoryMatch", "MemoryTier", "short
 
 
 class EvictionResult(NamedTuple):
-    """The pages and bytes that `MemoryTier.evict` removed, and the pinned pages that it kept."""
+    """How many pages and bytes `MemoryTier.evict` removed, and how many it spared as retained."""
 
     pages: int
     size_bytes: int
-    kept_pages: int
+    retained_pages: int
 
 
 class StoredPage(NamedTuple):
@@ -46,7 +46,7 @@ class StoredPage(NamedTuple):
     owner: PageOwner
     size_bytes: int
     stored_at: float
-    is_pinned: bool
+    is_retained: bool
 
 
 class MemoryMatch(NamedTuple):
@@ -89,8 +89,8 @@ class MemoryTier(LeasedMemory):
         return self.store.allocator.used_bytes
 
     @property
-    def pinned_bytes(self) -> int:
-        return self.store.pinned_bytes
+    def retained_bytes(self) -> int:
+        return self.store.retained_bytes
 
     @property
     def high_water(self) -> int:
@@ -220,7 +220,7 @@ class MemoryTier(LeasedMemory):
                 owner=page_class.owner,
                 size_bytes=page_class.size_bytes,
                 stored_at=index.stored_at.item(row),
-                is_pinned=not index.ranked_by.item(row),
+                is_retained=not index.ranked_by.item(row),
             )
 
     def scan(
@@ -251,8 +251,8 @@ class MemoryTier(LeasedMemory):
 
     # The operator's changes
 
-    def can_pin(self, tenant: str, pages: Iterable[tuple[bytes, int]]) -> bool:
-        """Return whether these pages could be pinned in addition to the current pins.
+    def can_retain(self, tenant: str, pages: Iterable[tuple[bytes, int]]) -> bool:
+        """Return whether these pages fit under the limits, beside the pages already retained.
 
         Each item of `pages` is some packed keys, and the size in bytes of each of those pages.
         """
@@ -265,9 +265,9 @@ class MemoryTier(LeasedMemory):
             needed <= min(self.retention.room(owner, self.max_pinned_bytes(tenant)))
         )
 
-    def kept_bytes(self) -> Counter[str]:
-        """Return, for each tenant, the size of the pages that are retained without a pin."""
-        return self.retention.kept_bytes
+    def displaceable_bytes(self) -> Counter[str]:
+        """Return, for each tenant, the size of the pages that only keeps and holds retain."""
+        return self.retention.displaceable_bytes
 
     def demote_conversation(
         self, keys: Keys, keys_per_page: int, checkpoints: Keys, num_shared: int
@@ -287,28 +287,28 @@ class MemoryTier(LeasedMemory):
             self.eviction.demote(page_class.tenant.evictor, run)
 
     def max_pinned_bytes(self, tenant: str) -> int:
-        """Return the limit on one tenant's pins."""
+        """Return the limit on the bytes that one tenant's pins, keeps and holds retain together."""
         return self.store.tenants.max_pinned_bytes(tenant)
 
     @property
-    def max_total_pinned_bytes(self) -> int:
-        """The limit on the pins of all tenants together."""
-        return self.store.budget.max_pinned_bytes
+    def max_total_retained_bytes(self) -> int:
+        """The limit on the bytes that the pins and keeps of all tenants retain together."""
+        return self.store.budget.max_retained_bytes
 
     def max_tenant_bytes(self, tenant: str) -> int:
         """Return how much of the memory a tenant may use."""
         return self.store.tenants.max_bytes(tenant)
 
     def room_for_pins(self, tenant: str) -> int:
-        """Return how many more bytes a tenant's pins could take, if all keeps were released."""
-        kept, budget = self.retention.kept_bytes, self.store.budget
-        pinned = sum(each.pinned_bytes for each in self.store.tenants if each.name == tenant)
-        own = self.max_pinned_bytes(tenant) - pinned + kept[tenant]
-        common = min(budget.max_pinned_bytes - self.pinned_bytes, budget.free_bytes)
-        return min(own, common + kept.total())
+        """Return how many more bytes a tenant's pins could take, by displacing keeps and holds."""
+        displaceable, budget = self.retention.displaceable_bytes, self.store.budget
+        retained = sum(each.retained_bytes for each in self.store.tenants if each.name == tenant)
+        own = self.max_pinned_bytes(tenant) - retained + displaceable[tenant]
+        common = min(budget.max_retained_bytes - self.retained_bytes, budget.free_bytes)
+        return min(own, common + displaceable.total())
 
     def evict(self, rows: Rows) -> EvictionResult:
-        """Evict those of these pages that are present and not pinned.
+        """Evict those of these pages that are present and not retained.
 
         Pass at most `SLICE_PAGES` rows at a time, so that lookups are not delayed.
         """

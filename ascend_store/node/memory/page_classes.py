@@ -21,7 +21,7 @@ class MemoryUsage(NamedTuple):
 
     pages: int
     used_bytes: int
-    pinned_bytes: int
+    retained_bytes: int
 
 
 @dataclass(eq=False, slots=True)
@@ -36,7 +36,7 @@ class PageClass:
     """The memory that each page takes, after rounding by the allocator."""
     num_rows: int = 0
     num_present: int = 0
-    num_pinned: int = 0
+    num_retained: int = 0
 
 
 class PageClassTable(RuleObserver):
@@ -75,11 +75,11 @@ class PageClassTable(RuleObserver):
         """Return the memory usage of each owner that has pages."""
         usage: dict[PageOwner, MemoryUsage] = {}
         for page_class in self:
-            pages, used, pinned = usage.get(page_class.owner, (0, 0, 0))
+            pages, used, retained = usage.get(page_class.owner, (0, 0, 0))
             usage[page_class.owner] = MemoryUsage(
                 pages + page_class.num_present,
                 used + page_class.num_rows * page_class.size_bytes,
-                pinned + page_class.num_pinned * page_class.size_bytes,
+                retained + page_class.num_retained * page_class.size_bytes,
             )
         return usage
 

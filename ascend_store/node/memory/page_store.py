@@ -40,7 +40,7 @@ class PartialPage:
 
 
 class PageStore:
-    """All pages in memory. Every page is added, pinned and dropped through this class."""
+    """All pages in memory. Every page is added, retained and dropped through this class."""
 
     def __init__(
         self, capacity_bytes: int, eviction: MakeEviction, rules: Rules, plugins: Plugins
@@ -56,14 +56,14 @@ class PageStore:
         self.plugins, self.observers = plugins, plugins.observers
         self.counts: Counter[str] = Counter()
         self.unfinished: dict[int, PartialPage] = {}
-        self.num_present = self.pinned_bytes = self.in_transit_bytes = self.high_water = 0
+        self.num_present = self.retained_bytes = self.in_transit_bytes = self.high_water = 0
         self._started = rules.clock()
         self._dropped: set[int] = set()
         """The rows that have lost their key, and keep their memory until their leases end."""
         self._unreported: dict[tuple[PageClass, Reason, bool], list[int]] = defaultdict(list)
         """The key words of dropped pages until `flush`, by (class, reason, was present)."""
-        self.dropped_pinned_keys: list[bytes] = []
-        """The keys of pages that were dropped while pinned. `RetentionTable` empties the list."""
+        self.dropped_retained_keys: list[bytes] = []
+        """The keys of pages that were dropped while retained. `RetentionTable` empties the list."""
 
     # Reading
 
@@ -124,7 +124,8 @@ class PageStore:
     def ranked_parent(self, parent: int, tenant: Tenant) -> int:
         """Return the parent to pass to a tenant's evictor.
 
-        An evictor knows only its own rows, so the child of a pinned page counts as a chain's head.
+        An evictor knows only its tenant's evictable pages. So if the row `parent` is retained or
+        belongs to another tenant, the result is `HEAD`, as if its child began a chain.
         """
         is_ranked = parent in (HEAD, NONE) or self.index.ranked_by.item(parent) == tenant.number
         return parent if is_ranked else HEAD
@@ -154,7 +155,7 @@ class PageStore:
         row = index.add(low, high, offset, page_class.number)
         index.stored_at[row], index.used_at[row] = now, now - self._started
         if page_class.owner.is_in_transit:  # No evictor gets the page, so it cannot be evicted.
-            self._count_pin(row, page_class, +1)
+            self._count_unevictable(row, page_class, +1)
         else:
             index.ranked_by[row] = tenant.number
             tenant.evictor.add(row, parent)
@@ -178,20 +179,20 @@ class PageStore:
                     Tier.MEMORY, keys, page_class.owner, parents, page_class.size_bytes, stored_at
                 )
 
-    def pin(self, row: int) -> None:
-        """Take a page out of its tenant's evictor, and charge it to the budget."""
+    def retain(self, row: int) -> None:
+        """Exempt a page from eviction, and charge it to the budget of unevictable memory."""
         page_class = self.class_of(row)
         page_class.tenant.evictor.remove(row)
         self.index.ranked_by[row] = 0
-        self._count_pin(row, page_class, +1)
+        self._count_unevictable(row, page_class, +1)
 
-    def unpin(self, row: int) -> None:
-        """Return a pinned page to its tenant's evictor, as if it had just been saved."""
+    def make_evictable(self, row: int) -> None:
+        """Return a retained page to its tenant's evictor, as if it had just been saved."""
         index, page_class = self.index, self.class_of(row)
         parent = index.get(*salted(index.parents(np.array([row])), page_class.shape)[0].tolist())
         page_class.tenant.evictor.add(row, self.ranked_parent(parent or HEAD, page_class.tenant))
         index.ranked_by[row], index.used_at[row] = page_class.tenant.number, self.uptime_s()
-        self._count_pin(row, page_class, -1)
+        self._count_unevictable(row, page_class, -1)
 
     def drop(self, row: int, reason: Reason | None) -> None:
         """Remove a page's key at once, and free its memory when its refcount is 0.
@@ -206,10 +207,10 @@ class PageStore:
         if index.ranked_by.item(row):
             page_class.tenant.evictor.remove(row)
         else:
-            self._count_pin(row, page_class, -1)
+            self._count_unevictable(row, page_class, -1)
             if not page_class.owner.is_in_transit:
                 rows = np.array([row], np.int32)
-                self.dropped_pinned_keys.append(self.keys(rows, page_class).tobytes())
+                self.dropped_retained_keys.append(self.keys(rows, page_class).tobytes())
         key = index.unlink(row)
         if reason and not page_class.owner.is_in_transit:
             self._unreported[page_class, reason, was_present] += key
@@ -255,14 +256,14 @@ class PageStore:
         if not page_class.num_rows:
             self.classes.close(page_class)
 
-    def _count_pin(self, row: int, page_class: PageClass, sign: int) -> None:
+    def _count_unevictable(self, row: int, page_class: PageClass, sign: int) -> None:
         self.budget.charge(row, page_class.size_bytes, sign)
         if page_class.owner.is_in_transit:
             self.in_transit_bytes += sign * page_class.size_bytes
             return
-        page_class.num_pinned += sign
-        page_class.tenant.pinned_bytes += sign * page_class.size_bytes
-        self.pinned_bytes += sign * page_class.size_bytes
+        page_class.num_retained += sign
+        page_class.tenant.retained_bytes += sign * page_class.size_bytes
+        self.retained_bytes += sign * page_class.size_bytes
 
     # Checking
 
@@ -298,21 +299,21 @@ class PageStore:
             rows_by_class[self.index.class_number.item(row)].append(row)
         numbers = {page_class.number for page_class in self.classes}
         require_equal("the page classes in use", numbers, set(rows_by_class))
-        pinned_bytes = in_transit_bytes = 0
+        retained_bytes = in_transit_bytes = 0
         for number, own_rows in rows_by_class.items():
             page_class = self.classes[number]
             num_present = sum(map(self.index.is_present.item, own_rows))
-            num_pinned = sum(map(self.is_unevictable, own_rows))
+            num_retained = sum(map(self.is_unevictable, own_rows))
             if page_class.owner.is_in_transit:
-                in_transit_bytes += num_pinned * page_class.size_bytes
-                num_pinned = 0
-            pinned_bytes += num_pinned * page_class.size_bytes
+                in_transit_bytes += num_retained * page_class.size_bytes
+                num_retained = 0
+            retained_bytes += num_retained * page_class.size_bytes
             require_equal(
-                f"the rows, present pages and pinned pages of page class {number}",
-                (page_class.num_rows, page_class.num_present, page_class.num_pinned),
-                (len(own_rows), num_present, num_pinned),
+                f"the rows, present pages and retained pages of page class {number}",
+                (page_class.num_rows, page_class.num_present, page_class.num_retained),
+                (len(own_rows), num_present, num_retained),
             )
-        require_equal("the node's pinned bytes", self.pinned_bytes, pinned_bytes)
+        require_equal("the node's retained bytes", self.retained_bytes, retained_bytes)
         require_equal("the bytes in transit", self.in_transit_bytes, in_transit_bytes)
 
     def _check_allocator(self, rows: list[int]) -> None:
@@ -332,11 +333,11 @@ class PageStore:
         for tenant in self.tenants:
             classes = [page_class for page_class in self.classes if page_class.tenant is tenant]
             require_equal(
-                f"the used and pinned bytes of tenant {tenant.name!r}",
-                (tenant.used_bytes, tenant.pinned_bytes),
+                f"the used and retained bytes of tenant {tenant.name!r}",
+                (tenant.used_bytes, tenant.retained_bytes),
                 (
                     sum(each.num_rows * each.size_bytes for each in classes),
-                    sum(each.num_pinned * each.size_bytes for each in classes),
+                    sum(each.num_retained * each.size_bytes for each in classes),
                 ),
             )
             if self.tenants.num_freezes:

@@ -91,14 +91,14 @@ class Reaper(RuleObserver):
             is_being_written = ~index.is_present[rows] & (index.refcount[rows] != 0)
             return np.asarray(store.is_stale(rows) & ~is_being_written)
 
-        start, pinned_bytes = 1, store.pinned_bytes
+        start, retained_bytes = 1, store.retained_bytes
         while start and store.classes.expiring:
             rows, start = store.scan(is_due, start, SLICE_PAGES)
             for row in rows.tolist():
                 store.drop(row, store.stale_reason(store.class_of(row)))
             if start or len(rows):
                 yield True
-        if store.pinned_bytes < pinned_bytes:
+        if store.retained_bytes < retained_bytes:
             self._retention.fill_up()
 
     def _enforce_quotas(self) -> Iterator[bool]:
@@ -148,12 +148,12 @@ def best_first(store: PageStore, size_bytes: int) -> Iterator[Rows]:
         while walked := list(islice(rows, _WALK_PAGES)):
             ranking.extend(walked)
             yield no_rows
-    start = 1 if store.pinned_bytes else NONE
+    start = 1 if store.retained_bytes else NONE
     while start:
-        pinned, start = store.scan(
+        retained, start = store.scan(
             lambda rows: index.is_present[rows] & (index.ranked_by[rows] == 0), start, _WALK_PAGES
         )
-        ranking.extend(pinned.tolist())
+        ranking.extend(retained.tolist())
         yield no_rows
     best = np.array(ranking, np.int32)[::-1]
     for at in range(0, len(best), SLICE_PAGES):

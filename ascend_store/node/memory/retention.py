@@ -1,11 +1,12 @@
 """Exempts pages from eviction on behalf of pins, keeps and holds.
 
-A page is *pinned* while it is exempt, whichever kind of entry names it. The kinds share the
-tenant's `max_pinned_bytes` and the node's budget (`budget.py`), with these priorities:
+A page is *retained* while it is exempt, whichever kind of entry names it. A retained page that no
+pin names is *displaceable*. The three kinds share the tenant's quota `max_pinned_bytes` and the
+node's budget of unevictable memory (`budget.py`), with these priorities:
 
-    pin    High. A pin takes room from keeps and holds. Its pages that do not fit are pinned as
-           soon as there is room.
-    keep   Low. A page that has lost its room to a pin does not get it back.
+    pin    High. A pin takes room from displaceable pages. Its pages that do not fit are retained
+           as soon as there is room.
+    keep   Low. A page that a pin has displaced does not get its room back.
     hold   Low, like a keep. It may exceed the tenant's limit by half, and use the part of the
            budget that pins cannot, so that a node full of pins still serves P/D transfers.
 """
@@ -34,7 +35,7 @@ _LAZY_RELEASES_PER_TURN = 4
 
 
 class RetentionTable(RuleObserver):
-    """Owns all pins, keeps and holds, and pins the pages that they name, as far as those fit.
+    """Owns all pins, keeps and holds, and retains the pages that they name, within the limits.
 
     A feature changes its entries through `pins`, `keeps` or `holds`. Call `advance` for as long as
     `has_more`, since large changes are applied in slices.
@@ -44,29 +45,30 @@ class RetentionTable(RuleObserver):
         self._store = store
         self._pin_refcounts: Counter[bytes] = Counter()
         """For each key, the number of pins that name it."""
-        self._keep_refcounts: Counter[bytes] = Counter()
+        self._keep_or_hold_refcounts: Counter[bytes] = Counter()
         """For each key, the number of keeps and holds that name it."""
         high_priority = partial(self._on_keys_changed, self._pin_refcounts)
-        low_priority = partial(self._on_keys_changed, self._keep_refcounts)
+        low_priority = partial(self._on_keys_changed, self._keep_or_hold_refcounts)
         self.pins: RetentionSet[Any] = RetentionSet(PIN_LIMITS, high_priority)
         self.keeps: RetentionSet[Any] = RetentionSet(KEEP_LIMITS, low_priority)
         self.holds: RetentionSet[Any] = RetentionSet(HOLD_LIMITS, low_priority)
 
-        self._kept_sizes: defaultdict[str, dict[bytes, int]] = defaultdict(dict)
-        """By tenant and key, the size of each *kept* page, the newest last.
+        self._displaceable_sizes: defaultdict[str, dict[bytes, int]] = defaultdict(dict)
+        """By tenant and key, the size of each displaceable page, the newest last.
 
-        A kept page is one that is pinned only for keeps and holds, so that a pin may displace it.
+        A displaceable page is one that only keeps and holds retain, so that a pin may take its room
+        when a limit is reached.
         """
-        self._tenant_of_kept: dict[bytes, str] = {}
-        self.kept_bytes: Counter[str] = Counter()
-        """The total size of each tenant's kept pages."""
+        self._tenant_of_displaceable: dict[bytes, str] = {}
+        self.displaceable_bytes: Counter[str] = Counter()
+        """The total size of each tenant's displaceable pages."""
 
         self._changes: deque[Iterator[bool]] = deque()
         """Changes that are yet to be applied, in order. Each yields True between its slices."""
         self._lazy_releases: deque[Iterator[bool]] = deque()
         """Changes that wait until `_changes` is empty, so that they delay no new entry."""
         self._has_unplaced_pins = False
-        """Whether a page that a pin names may have been left unpinned for lack of room."""
+        """Whether a page that a pin names may have been left evictable for lack of room."""
         self._awaited_bytes = 0
         """If not 0, the size of a pin's page that waits for the budget to have that much free."""
         self._needs_rebalance = False
@@ -75,23 +77,26 @@ class RetentionTable(RuleObserver):
     @property
     def has_more(self) -> bool:
         """Whether `advance` has work to do."""
-        has_changes = self._changes or self._lazy_releases or self._store.dropped_pinned_keys
+        has_changes = self._changes or self._lazy_releases or self._store.dropped_retained_keys
         return bool(has_changes) or self._needs_rebalance
 
     @property
-    def lasting_bytes(self) -> int:
-        """The memory that pins take. They last for hours, so no request should wait for it."""
-        return self._store.pinned_bytes - self.kept_bytes.total()
+    def pin_bytes(self) -> int:
+        """The size of the pages that pins retain, without those of keeps and holds.
+
+        Pins last for hours, so no request should wait for this memory to become free.
+        """
+        return self._store.retained_bytes - self.displaceable_bytes.total()
 
     def room(self, tenant: Tenant, max_bytes: int) -> tuple[int, int]:
         """Return the bytes left under the tenant's limit, `max_bytes`, and under the node's.
 
-        Either is negative if pages must be unpinned. Reservations and pages in transit never make
-        them negative.
+        Either is negative if retained pages exceed that limit. Reservations and pages in transit
+        never make them negative.
         """
         store, budget = self._store, self._store.budget
-        node_room = min(budget.max_pinned_bytes - store.pinned_bytes, max(budget.free_bytes, 0))
-        return max_bytes - tenant.pinned_bytes, node_room
+        node_room = min(budget.max_retained_bytes - store.retained_bytes, max(budget.free_bytes, 0))
+        return max_bytes - tenant.retained_bytes, node_room
 
     def advance(self) -> None:
         """Do one slice of the pending work."""
@@ -105,50 +110,63 @@ class RetentionTable(RuleObserver):
             self._advance_changes()
 
     def arrived(self, rows: Rows) -> None:
-        """Pin those of these newly stored pages that an entry names."""
-        if self._pin_refcounts or self._keep_refcounts:
+        """Retain those of these newly stored pages that a pin, keep or hold names."""
+        if self._pin_refcounts or self._keep_or_hold_refcounts:
             self._reconcile(rows)
 
     def retry(self) -> None:
-        """Schedule the pinning of pages that waited for the budget, if it has room again."""
+        """Schedule the retention of pins' pages that waited for the budget, if it has room."""
         if 0 < self._awaited_bytes <= self._store.budget.free_bytes:
             self._awaited_bytes, self._needs_rebalance = 0, True
 
     def fill_up(self) -> None:
-        """Schedule the pinning of pages that did not fit. Call it when pinned pages are dropped."""
+        """Schedule another attempt to retain the pages of pins that did not fit under the limits.
+
+        Call it after retained pages have been dropped, which frees room.
+        """
         self._needs_rebalance |= self._has_unplaced_pins
 
     def on_quota_changed(self, tenant: str) -> None:
         self._needs_rebalance |= bool(self.pins or self.keeps or self.holds)
 
     def check_integrity(self) -> None:
-        """Raise `IntegrityError` if the entries, the refcounts and the pinned pages disagree."""
+        """Raise `IntegrityError` if the entries, the refcounts and the retained pages disagree."""
         for entries in (self.pins, self.keeps, self.holds):
             entries.check_integrity()
-        kept = {key: tenant for tenant, sizes in self._kept_sizes.items() for key in sizes}
-        require(kept == self._tenant_of_kept, "the two tables of kept pages differ")
-        totals = Counter({name: sum(sizes.values()) for name, sizes in self._kept_sizes.items()})
-        require(totals == self.kept_bytes, "a tenant's kept bytes are wrong")
-        require(kept.keys() <= self._keep_refcounts.keys(), "a kept page has no keep or hold")
-        if self._changes or self._lazy_releases or self._store.dropped_pinned_keys:
-            return  # The refcounts and the kept pages lag behind.
+        displaceable = {
+            key: tenant for tenant, sizes in self._displaceable_sizes.items() for key in sizes
+        }
+        require(
+            displaceable == self._tenant_of_displaceable,
+            "the two tables of displaceable pages differ",
+        )
+        totals = Counter(
+            {name: sum(sizes.values()) for name, sizes in self._displaceable_sizes.items()}
+        )
+        require(totals == self.displaceable_bytes, "a tenant's displaceable bytes are wrong")
+        require(
+            displaceable.keys() <= self._keep_or_hold_refcounts.keys(),
+            "a displaceable page has no keep or hold",
+        )
+        if self._changes or self._lazy_releases or self._store.dropped_retained_keys:
+            return  # The refcounts and the displaceable pages lag behind.
 
         for refcounts, owners in (
             (self._pin_refcounts, [*self.pins]),
-            (self._keep_refcounts, [*self.keeps, *self.holds]),
+            (self._keep_or_hold_refcounts, [*self.keeps, *self.holds]),
         ):
-            expected = Counter(key for entry in owners for key in split_keys(entry.keys_to_pin))
+            expected = Counter(key for entry in owners for key in split_keys(entry.keys_to_retain))
             require(refcounts == expected, "the refcounts of retained keys differ from the entries")
         store, used = self._store, slice(self._store.index.num_rows + 1)
-        is_pinned = store.index.is_present[used] & (store.index.ranked_by[used] == 0)
-        pinned_keys = set()
-        for run, page_class in store.runs(np.flatnonzero(is_pinned).astype(np.int32)):
+        is_retained = store.index.is_present[used] & (store.index.ranked_by[used] == 0)
+        retained_keys = set()
+        for run, page_class in store.runs(np.flatnonzero(is_retained).astype(np.int32)):
             if not page_class.owner.is_in_transit:
                 for key in split_keys(store.keys(run, page_class).tobytes()):
-                    is_named = key in self._pin_refcounts or key in self._keep_refcounts
-                    require(is_named, "a page is pinned although no entry names it")
-                    pinned_keys.add(key)
-        require(kept.keys() <= pinned_keys, "a page counts as kept although it is not pinned")
+                    is_named = key in self._pin_refcounts or key in self._keep_or_hold_refcounts
+                    require(is_named, "a page is retained although no entry names it")
+                    retained_keys.add(key)
+        require(displaceable.keys() <= retained_keys, "a displaceable page is not retained")
 
     def _on_keys_changed(
         self, refcounts: Counter[bytes], old_keys: bytes, new_keys: bytes, *, lazily: bool = False
@@ -172,7 +190,10 @@ class RetentionTable(RuleObserver):
     def _replace_keys(
         self, refcounts: Counter[bytes], old_keys: bytes, new_keys: bytes
     ) -> Iterator[bool]:
-        """Add the new keys before removing the old, so that a page in both is never unpinned."""
+        """Update the refcounts for an entry whose keys have changed, and yield between slices.
+
+        The new keys are added before the old are removed, so that a page in both stays retained.
+        """
         steps = [(keys, +1) for keys in _slices(new_keys)]
         steps += [(keys, -1) for keys in _slices(old_keys)]
         num_keys_done = 0
@@ -184,37 +205,38 @@ class RetentionTable(RuleObserver):
                 refcounts[key] += delta
                 if not refcounts[key]:
                     del refcounts[key]
-                    if key not in self._keep_refcounts:
-                        self._forget_kept(key)
+                    if key not in self._keep_or_hold_refcounts:
+                        self._forget_displaceable(key)
             self._reconcile(rows_of(self._store, keys))
             num_keys_done += len(keys) // KEY_BYTES
         if old_keys and refcounts is self._pin_refcounts:
             self.fill_up()
 
     def _rebalance(self) -> Iterator[bool]:
-        """Make the pinned pages fit the limits again, and use any room that has become free."""
+        """Make the retained pages fit the limits again, and use any room that has become free."""
         self._has_unplaced_pins = False
         keys_of_pins = [pin.keys for pin in self.pins]
-        # 1. While a limit is exceeded, unpin kept pages.
+        # 1. While a limit is exceeded, make displaceable pages evictable.
         for tenant in self._store.tenants:
-            while self._displace_kept_page(tenant, 0):
-                if not len(self._tenant_of_kept) % (SLICE_PAGES // 4):
+            while self._displace_page(tenant, 0):
+                if not len(self._tenant_of_displaceable) % (SLICE_PAGES // 4):
                     yield True
-        # 2. While a limit is still exceeded, unpin the pages of pins, from the newest pin's tail.
+        # 2. While a limit is still exceeded, do so with pins' pages, from the newest pin's tail.
         for keys in reversed(keys_of_pins):
             for part in reversed(_slices(keys)):
-                self._reconcile(rows_of(self._store, part)[::-1], may_pin=False)
+                self._reconcile(rows_of(self._store, part)[::-1], may_retain=False)
                 yield True
-        # 3. Pin the pages that fit, from the oldest pin's head.
+        # 3. Retain the pins' pages that fit, from the oldest pin's head.
         for keys in keys_of_pins:
             for part in _slices(keys):
                 self._reconcile(rows_of(self._store, part))
                 yield True
 
-    def _reconcile(self, rows: Rows, may_pin: bool = True) -> None:
-        """Pin or unpin each of these pages, according to its refcounts and the room that is left.
+    def _reconcile(self, rows: Rows, may_retain: bool = True) -> None:
+        """Retain each page that an entry names, if it fits. Make pages that none names evictable.
 
-        Without `may_pin`, this pins nothing, and also unpins named pages while a limit is exceeded.
+        Without `may_retain`, no page becomes retained, and named pages too are made evictable for
+        as long as a limit is exceeded.
         """
         self._forget_dropped_pages()
         store, max_bytes = self._store, cache(self._store.tenants.max_pinned_bytes)
@@ -225,61 +247,68 @@ class RetentionTable(RuleObserver):
             tenant, size = page_class.tenant, page_class.size_bytes
             keys = split_keys(store.keys(run, page_class).tobytes())
             for row, key in zip(run.tolist(), keys, strict=True):
-                has_pin, has_keep = key in self._pin_refcounts, key in self._keep_refcounts
+                has_pin, has_keep_or_hold = (
+                    key in self._pin_refcounts,
+                    key in self._keep_or_hold_refcounts,
+                )
                 if has_pin:
-                    self._forget_kept(key)
-                    while may_pin and is_evictable(row) and self._displace_kept_page(tenant, size):
+                    self._forget_displaceable(key)
+                    while may_retain and is_evictable(row) and self._displace_page(tenant, size):
                         pass
                 room = min(self.room(tenant, max_bytes(tenant.name)))
                 if not is_evictable(row):
-                    if not (has_pin or has_keep) or (room < 0 and not may_pin):
-                        store.unpin(row)
-                elif (has_pin or has_keep) and may_pin:
+                    if not (has_pin or has_keep_or_hold) or (room < 0 and not may_retain):
+                        store.make_evictable(row)
+                elif (has_pin or has_keep_or_hold) and may_retain:
                     if not has_pin and key in held_keys:
                         hold_limit = min(max_bytes(tenant.name) * 3 // 2, tenant.max_bytes)
-                        room = min(hold_limit - tenant.pinned_bytes, store.budget.free_bytes)
+                        room = min(hold_limit - tenant.retained_bytes, store.budget.free_bytes)
                     if room >= size:
-                        store.pin(row)
+                        store.retain(row)
                     elif has_pin:
                         self._has_unplaced_pins = True
                         if store.budget.free_bytes < size:
                             self._awaited_bytes = size
-                is_kept = has_keep and not has_pin and not is_evictable(row)
-                if is_kept and key not in self._tenant_of_kept:
-                    self._tenant_of_kept[key] = tenant.name
-                    self._kept_sizes[tenant.name][key] = size
-                    self.kept_bytes[tenant.name] += size
+                is_displaceable = has_keep_or_hold and not has_pin and not is_evictable(row)
+                if is_displaceable and key not in self._tenant_of_displaceable:
+                    self._tenant_of_displaceable[key] = tenant.name
+                    self._displaceable_sizes[tenant.name][key] = size
+                    self.displaceable_bytes[tenant.name] += size
 
-    def _displace_kept_page(self, tenant: Tenant, size_bytes: int) -> bool:
-        """Unpin the newest kept page if a pin's page of this size needs room. Return if it did.
+    def _displace_page(self, tenant: Tenant, size_bytes: int) -> bool:
+        """Make the newest displaceable page evictable, if a pin's page of this size needs room.
 
-        The page is the tenant's own if the tenant's limit is the obstacle. Otherwise it belongs to
-        the tenant with the most kept bytes.
+        Return whether a page was displaced. It is the tenant's own if the tenant's limit is the
+        obstacle, and otherwise belongs to the tenant with the most displaceable bytes.
         """
-        if not self._kept_sizes:
+        if not self._displaceable_sizes:
             return False
         limit = self._store.tenants.max_pinned_bytes(tenant.name)
         tenant_room, node_room = self.room(tenant, limit)
-        victim = tenant.name if tenant_room < size_bytes else self.kept_bytes.most_common(1)[0][0]
-        if min(tenant_room, node_room) >= size_bytes or victim not in self._kept_sizes:
+        victim = (
+            tenant.name
+            if tenant_room < size_bytes
+            else self.displaceable_bytes.most_common(1)[0][0]
+        )
+        if min(tenant_room, node_room) >= size_bytes or victim not in self._displaceable_sizes:
             return False
-        key = next(reversed(self._kept_sizes[victim]))
-        self._forget_kept(key)
+        key = next(reversed(self._displaceable_sizes[victim]))
+        self._forget_displaceable(key)
         for row in rows_of(self._store, key).tolist():
             if not self._store.index.ranked_by.item(row):
-                self._store.unpin(row)
+                self._store.make_evictable(row)
         return True
 
     def _forget_dropped_pages(self) -> None:
-        """Stop counting the kept pages that have expired or have been invalidated."""
-        while self._store.dropped_pinned_keys:
-            self._forget_kept(self._store.dropped_pinned_keys.pop())
+        """Stop counting as displaceable the pages that have expired or have been invalidated."""
+        while self._store.dropped_retained_keys:
+            self._forget_displaceable(self._store.dropped_retained_keys.pop())
 
-    def _forget_kept(self, key: bytes) -> None:
-        if (tenant := self._tenant_of_kept.pop(key, None)) is not None:
-            self.kept_bytes[tenant] -= self._kept_sizes[tenant].pop(key)
-            if not self._kept_sizes[tenant]:
-                del self._kept_sizes[tenant], self.kept_bytes[tenant]
+    def _forget_displaceable(self, key: bytes) -> None:
+        if (tenant := self._tenant_of_displaceable.pop(key, None)) is not None:
+            self.displaceable_bytes[tenant] -= self._displaceable_sizes[tenant].pop(key)
+            if not self._displaceable_sizes[tenant]:
+                del self._displaceable_sizes[tenant], self.displaceable_bytes[tenant]
 
 
 def rows_of(store: PageStore, packed: bytes) -> Rows:

@@ -27,14 +27,14 @@ class Retention:
     tenant: str = ""
     """The tenant whose share of the set's limits this entry uses."""
     is_in_transit: bool = False
-    """Whether the pages are in transit. Those are never evicted, so they need no pinning."""
+    """Whether the pages are in transit. Those are never evicted, so they need no retention."""
 
     @property
     def num_keys(self) -> int:
         return len(self.keys) // KEY_BYTES
 
     @property
-    def keys_to_pin(self) -> bytes:
+    def keys_to_retain(self) -> bytes:
         return b"" if self.is_in_transit else self.keys
 
 
@@ -48,7 +48,10 @@ class RetentionLimits(NamedTuple):
 
 
 class KeyListener(Protocol):
-    """Pins and unpins pages when the entries of a set change."""
+    """A callback that receives an entry's packed keys before and after each change of the entry.
+
+    `RetentionTable` implements it, to retain the new pages and make the old ones evictable.
+    """
 
     def __call__(self, old_keys: bytes, new_keys: bytes, *, lazily: bool = False) -> None: ...
 
@@ -100,24 +103,24 @@ class RetentionSet(Generic[EntryT]):
     def put(self, entry: EntryT) -> None:
         """Add an entry, replacing any that has the same id. This does not check `has_room`.
 
-        A page that is absent is pinned when it arrives. A long prompt is pinned over several turns
-        of the node's main loop.
+        A page that is absent is retained when it arrives. A long prompt is retained over several
+        turns of the node's main loop.
         """
         old_keys = b""
         if (old := self._entries.get(entry.id)) is not None:
-            old_keys = old.keys_to_pin
+            old_keys = old.keys_to_retain
             self._remove(old)
         self._add(entry)
         self._schedule_expiry(entry)
-        self._on_keys_changed(old_keys, entry.keys_to_pin)
+        self._on_keys_changed(old_keys, entry.keys_to_retain)
 
     def set_keys(self, entry: EntryT, keys: bytes) -> None:
         """Replace the keys of an entry, which then counts as the most recently put."""
-        old_keys = entry.keys_to_pin
+        old_keys = entry.keys_to_retain
         self._remove(entry)
         entry.keys = keys
         self._add(entry)
-        self._on_keys_changed(old_keys, entry.keys_to_pin)
+        self._on_keys_changed(old_keys, entry.keys_to_retain)
 
     def renew(self, entry: EntryT, expires_at: float) -> None:
         """Postpone an entry's expiry. A renewal never shortens the entry's life."""
@@ -126,13 +129,13 @@ class RetentionSet(Generic[EntryT]):
             self._schedule_expiry(entry)
 
     def release(self, entry: EntryT, *, lazily: bool = False) -> None:
-        """Remove an entry, and unpin the pages that no other entry names.
+        """Remove an entry, and make evictable those of its pages that no other entry names.
 
-        With `lazily`, the entry is removed now and its pages are unpinned in the background. Use
+        With `lazily`, the entry is removed at once and its pages are handled in the background. Use
         that where thousands of entries may end together.
         """
         self._remove(entry)
-        self._on_keys_changed(entry.keys_to_pin, b"", lazily=lazily)
+        self._on_keys_changed(entry.keys_to_retain, b"", lazily=lazily)
 
     def expired(self, now: float) -> list[EntryT]:
         """Return the entries whose TTL has run out. The caller must `release` each of them."""

@@ -20,12 +20,12 @@ class Tenant:
     number: int
     name: str
     evictor: TenantEvictor
-    """The eviction order of the tenant's pages that are not pinned."""
+    """The eviction order of the tenant's pages that are not retained."""
     max_bytes: int = 0
     reserved_bytes: int = 0
     """Other tenants cannot evict this tenant's pages below this usage."""
     used_bytes: int = 0
-    pinned_bytes: int = 0
+    retained_bytes: int = 0
 
 
 class TenantTable(RuleObserver):
@@ -69,7 +69,11 @@ class TenantTable(RuleObserver):
         return min(self._rules.quota(name).max_bytes or self._capacity_bytes, self._capacity_bytes)
 
     def max_pinned_bytes(self, name: str) -> int:
-        """Return how much a tenant may pin. The default is half of what it may use."""
+        """Return the limit on a tenant's retained bytes, which is the quota of the same name.
+
+        It covers pins, keeps and holds together, though holds may exceed it by half. The default
+        is half of the memory that the tenant may use.
+        """
         quota, max_bytes = self._rules.quota(name), self.max_bytes(name)
         wanted = quota.max_pinned_bytes if quota.max_pinned_bytes is not None else max_bytes // 2
         return min(wanted, max_bytes, self._capacity_bytes // 2)

@@ -36,6 +36,6 @@ def pin(tier, pin_id, keys):
     tier.retention.pins.put(Retention(id=pin_id, keys=b"".join(keys)))
 
 
-def pinned(tier, keys):
+def retained(tier, keys):
     rows = tier.find(unpack(b"".join(keys)))
     return "".join(str(int(row != NONE and not tier._index.ranked_by[row])) for row in rows)

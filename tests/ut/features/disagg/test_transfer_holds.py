@@ -35,7 +35,7 @@ def test_held_pages_enter_a_full_memory_and_stay_until_the_hold_ends(eviction, e
     if ends_by == "release":
         node.holds.release("a")
     node.settle(11 if ends_by == "time" else 0)
-    assert (node.memory.pinned_bytes, len(node.holds)) == (0, 0)
+    assert (node.memory.retained_bytes, len(node.holds)) == (0, 0)
     assert node.memory.counts["promises_lapsed"] == (ends_by == "time")
 
 
@@ -49,7 +49,7 @@ def test_pages_stay_held_until_each_holder_has_released_them():
     flood(node)
     assert present(node.memory, KEYS) == "1111" and len(node.holds) == 1
     node.holds.release("a#z")
-    assert (node.memory.pinned_bytes, len(node.holds)) == (0, 0)
+    assert (node.memory.retained_bytes, len(node.holds)) == (0, 0)
 
 
 def test_a_renewal_extends_a_hold_but_does_not_revive_an_ended_one():
@@ -93,7 +93,7 @@ def test_held_pages_are_written_back_first_and_that_ends_the_hold():
     node.settle()
     puts = node.backend.asked(TierOp.PUT)
     assert puts.index(KEYS[-1]) < puts.index(others[-1])
-    assert (node.memory.pinned_bytes, len(node.holds)) == (0, 0)
+    assert (node.memory.retained_bytes, len(node.holds)) == (0, 0)
     node.assert_nothing_left()
 
 

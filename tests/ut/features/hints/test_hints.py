@@ -14,7 +14,7 @@ from ascend_store.node.memory.index import unpack
 from ascend_store.protocol import wire
 from ascend_store.protocol.hints import Hint, HintMessage
 from tests.support.fakes.memory_tier import PAGE, store
-from tests.support.fakes.tenants import A, B, Memory, pin, pinned, set_quota
+from tests.support.fakes.tenants import A, B, Memory, pin, retained, set_quota
 
 
 def chain(count):
@@ -155,9 +155,9 @@ def test_a_keep_lasts_no_longer_than_the_operator_allows_and_no_other_keep_short
     states = []
     for seconds in (0, 11, 90):
         node.settle(seconds)
-        states.append(pinned(node.tier, keys))
+        states.append(retained(node.tier, keys))
     assert states == ["1111", "1100", "0000"]
-    assert not node.tier.kept_bytes()
+    assert not node.tier.displaceable_bytes()
 
 
 def test_a_tenant_has_half_of_the_keeps_and_a_conversation_takes_one(monkeypatch):
@@ -169,7 +169,7 @@ def test_a_tenant_has_half_of_the_keeps_and_a_conversation_takes_one(monkeypatch
         node.keep(chain(1), owner=owner)
     counts = node.tier.counts
     assert (counts["hints_honoured.keep"], counts["hints_refused.too_many"]) == (7, 1)
-    assert node.tier.pinned_bytes == 7 * PAGE
+    assert node.tier.retained_bytes == 7 * PAGE
 
 
 def test_keeps_yield_to_pins_under_every_limit():
@@ -179,12 +179,12 @@ def test_keeps_yield_to_pins_under_every_limit():
     node.keep(others, owner=B)
     store(tier, firm, owner=A)
     pin(tier, "firm", [own[0], *firm[:2]])  # half of the memory is taken, by both tenants
-    assert [pinned(tier, keys) for keys in (firm, own, others)] == ["1100", "111", "11100"]
+    assert [retained(tier, keys) for keys in (firm, own, others)] == ["1100", "111", "11100"]
     set_quota(tier, "a", pinned=4)
     node.settle()
-    assert [pinned(tier, keys) for keys in (firm, own)] == ["1100", "110"]
+    assert [retained(tier, keys) for keys in (firm, own)] == ["1100", "110"]
     node.settle(60)
-    assert [pinned(tier, keys) for keys in (firm, own, others)] == ["1100", "100", "00000"]
+    assert [retained(tier, keys) for keys in (firm, own, others)] == ["1100", "100", "00000"]
 
 
 def test_a_prefix_is_shared_once_two_requests_fork_after_it():

@@ -75,7 +75,7 @@ def test_a_transfer_survives_other_traffic_beside_full_pins(eviction, owner):
     flood(node)
     assert node.load(pages) is None
     node.holds.release("a")
-    assert node.memory.store.budget.used_bytes == node.memory.pinned_bytes == HALF * PAGE
+    assert node.memory.store.budget.used_bytes == node.memory.retained_bytes == HALF * PAGE
 
 
 def test_a_node_whose_budget_is_spent_still_receives_a_transfer():
@@ -93,11 +93,11 @@ def test_a_pin_that_had_to_wait_for_transfers_takes_effect_after_them():
     node = Node(NUM_PAGES, tiers=())
     fill_transit(node)
     fill_pins(node)
-    assert node.memory.pinned_bytes == 8 * PAGE
+    assert node.memory.retained_bytes == 8 * PAGE
     node.holds.release("outgoing")
     for _ in range(10):
         node.settle(1)
-    assert node.memory.pinned_bytes == HALF * PAGE
+    assert node.memory.retained_bytes == HALF * PAGE
 
 
 def test_a_page_that_is_pinned_and_reserved_counts_once_and_until_both_have_ended():

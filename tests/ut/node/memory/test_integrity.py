@@ -56,7 +56,7 @@ CORRUPTIONS = {
     "number of present pages": lambda s: miscount(s.store, "num_present"),
     "unfinished and dropped pages": lambda s: s.store.unfinished.clear(),
     "of page class": lambda s: miscount(s.store.class_of(s.idle), "num_rows"),
-    "node's pinned bytes": lambda s: miscount(s.store, "pinned_bytes"),
+    "node's retained bytes": lambda s: miscount(s.store, "retained_bytes"),
     "allocator's used bytes": lambda s: s.store.allocator.allocate(PAGE),
     "overlap": lambda s: s.index.offset.put(s.leased, s.index.offset[s.idle]),
     "bytes of tenant": lambda s: miscount(s.tenant, "used_bytes"),
@@ -68,7 +68,7 @@ CORRUPTIONS = {
     "sum of all refcounts": lambda s: s.index.refcount.put(s.idle, 1),
     "rows in the budget": lambda s: s.store.budget.charge(s.reserved, PAGE, -1),
     "budget's used bytes": lambda s: miscount(s.store.budget, "used_bytes"),
-    "no entry names it": lambda s: s.store.pin(s.idle),
+    "no entry names it": lambda s: s.store.retain(s.idle),
 }
 
 

@@ -61,9 +61,9 @@ def test_a_new_hold_does_not_wait_for_lazy_releases():
     for keep in table.keeps:
         table.keeps.release(keep, lazily=True)
     table.holds.put(Retention(id="hold", keys=b"".join(held)))
-    assert memory.pinned_bytes == 22 * PAGE
+    assert memory.retained_bytes == 22 * PAGE
     finish(table)
-    assert memory.pinned_bytes == 2 * PAGE
+    assert memory.retained_bytes == 2 * PAGE
 
 
 def test_a_kept_page_that_is_dropped_no_longer_counts_as_room_for_pins():
@@ -75,7 +75,7 @@ def test_a_kept_page_that_is_dropped_no_longer_counts_as_room_for_pins():
         memory.store.drop(row, Reason.EXPIRED)
     store(memory, keys[:1])
     finish(table)
-    assert (table.kept_bytes.total(), table.lasting_bytes) == (PAGE, 0)
+    assert (table.displaceable_bytes.total(), table.pin_bytes) == (PAGE, 0)
     assert memory.room_for_pins("") == room
 
 
@@ -93,4 +93,4 @@ def test_any_order_of_changes_leaves_the_table_consistent(seed):
         if rng.random() < 0.3:
             finish(table)
         table.check_integrity()
-        assert memory.pinned_bytes <= 8 * PAGE
+        assert memory.retained_bytes <= 8 * PAGE

@@ -27,7 +27,7 @@ from ascend_store.protocol import wire
 from ascend_store.v1 import admin_pb2 as pb
 from tests.support.fakes.lower_tiers import Node
 from tests.support.fakes.memory_tier import PAGE, chain, find, run, store, write
-from tests.support.fakes.tenants import A, B, Memory, pin, pinned, set_quota
+from tests.support.fakes.tenants import A, B, Memory, pin, retained, set_quota
 
 
 def set_max_age(tier, namespace, age_s):
@@ -107,21 +107,21 @@ def test_a_page_is_pinned_on_arrival_and_while_any_pin_names_it():
     pin(tier, "short", [])
     assert store(tier, chain("flood", 12), owner=A) == 9
     assert tier.evict(tier.present(run(keys))) == (0, 0, 3)
-    assert (found(tier, keys), tier.usage()[A].pinned_bytes) == ("1110", 3 * PAGE)
+    assert (found(tier, keys), tier.usage()[A].retained_bytes) == ("1110", 3 * PAGE)
     pin(tier, "long", [])
     store(tier, chain("more", 10), owner=A)
-    assert (found(tier, keys), tier.pinned_bytes) == ("1100", 0)
+    assert (found(tier, keys), tier.retained_bytes) == ("1100", 0)
 
 
 def test_pins_retain_the_pages_that_fit_when_the_limit_changes():
     tier, keys = Memory(16), chain("a", 10)
     store(tier, keys, owner=A)
     pin(tier, "p", keys)
-    assert pinned(tier, keys) == "1111111100"
+    assert retained(tier, keys) == "1111111100"
     for quota, expected in [({"max_pages": 6}, 3), ({"pinned": 0}, 0), ({"pinned": 5}, 5)]:
         set_quota(tier, "a", **quota)
         tier.settle()
-        assert pinned(tier, keys) == ("1" * expected).ljust(10, "0")
+        assert retained(tier, keys) == ("1" * expected).ljust(10, "0")
     assert found(tier, keys) == "1111110000"
 
 
@@ -130,7 +130,7 @@ def test_a_partial_page_is_pinned_and_publishes_no_event():
     pin(node.memory, "before", keys[:1])
     node.save(keys, shape=PageShape((PAGE, 0)))
     pin(node.memory, "after", keys[1:2])
-    assert node.memory.pinned_bytes == 2 * PAGE
+    assert node.memory.retained_bytes == 2 * PAGE
     assert Tier.MEMORY not in {event.tier for event in node.memory.events.after(0, 99)}
 
 
@@ -148,7 +148,7 @@ def test_an_expired_page_is_never_served_and_its_reader_keeps_the_memory():
     store(tier, keys[:1], owner=A)
     assert tier.offsets(tier.present(run(keys[:1]))) != tier.offsets(row)
     tier.settle()
-    assert (pinned(tier, keys), tier.used_bytes) == ("10", 2 * PAGE)
+    assert (retained(tier, keys), tier.used_bytes) == ("10", 2 * PAGE)
     tier.end(reader, 1)
     assert tier.used_bytes == PAGE
 
@@ -490,8 +490,8 @@ def test_the_state_stays_consistent_under_random_operations(seed, eviction):
         rows = np.flatnonzero(tier._index.class_number).tolist()
         tier.check_integrity()
         totals = np.sum([(0, 0, 0), *tier.usage().values()], 0).tolist()
-        assert totals == [tier.num_pages, tier.used_bytes, tier.pinned_bytes]
-        assert tier.pinned_bytes <= 30 * PAGE
+        assert totals == [tier.num_pages, tier.used_bytes, tier.retained_bytes]
+        assert tier.retained_bytes <= 30 * PAGE
         for lease_id, lease in client.leases.items():  # its memory goes to no other page
             now = [(offsets[row], page_store.index.keys([row]).tobytes()) for row in lease.rows]
             assert held.setdefault(lease_id, now) == now and set(lease.rows) <= set(rows)
@@ -510,4 +510,4 @@ def test_the_state_stays_consistent_under_random_operations(seed, eviction):
     tier.settle(2)
     assert (tier.used_bytes, tier.usage(), tier.leased_bytes) == (0, {}, 0)
     for each in tier.store.tenants:
-        assert not list(each.evictor.victims(HEAD)) and not each.pinned_bytes
+        assert not list(each.evictor.victims(HEAD)) and not each.retained_bytes
