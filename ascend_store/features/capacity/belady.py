@@ -14,7 +14,9 @@ from ascend_store.features.capacity.replay import (
 
 
 class FutureAccesses:
-    """Lists every block of every request end to end, with the position of its next use.
+    """Knows, for each access to a block in a trace, when a later request next needs that block.
+
+    The blocks of all requests are laid end to end, and a *position* is an index into that list:
 
         position     0 1 2 | 3 4 5 | 6 7
         block        a b c | a b d | a e      three requests
@@ -54,10 +56,12 @@ class FutureAccesses:
         return int(np.diff(hits, prepend=0) @ self._block_tokens)
 
     def tokens_hit(self, capacity_bytes: int) -> Iterator[int]:
-        """Yield the tokens that each request hits in an optimal cache of this size.
+        """For each request in turn, yield how many tokens it hits in a cache of `capacity_bytes`
+        that always evicts the block whose next use is furthest away.
 
-        The cache is the sorted list of the positions at which its blocks are next used. A request
-        hits the entries before its own end, and eviction cuts off the end of the list.
+        The cache is represented by the sorted positions, in the list of all accesses, at which its
+        blocks are next needed. A request hits the entries that lie before the position of the
+        request's end. Eviction cuts off the largest positions.
         """
         cache, start = self._next_use[:0], 0
         min_page_bytes, max_page_bytes = self._page_bytes.min(), self._page_bytes.max()

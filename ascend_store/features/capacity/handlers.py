@@ -14,13 +14,17 @@ from ascend_store.v1 import admin_pb2 as pb
 
 _WAIT_S = 0.5
 _MAX_STEPS, _MAX_BLOCKS, _SLICE_BLOCKS = 4096, 1 << 17, 1 << 13
-"""The most events and blocks in one reply, and the blocks to convert between two yields."""
+"""The limits on one TraceRequests reply: the most events, the most block ids, and how many block
+ids the handler converts before it lets the node's event loop serve engines again.
+"""
 _STEP_OVERHEAD_BLOCKS = 32
-"""The fixed cost of one event in a reply, counted in blocks."""
+"""Each event counts as this many extra block ids toward the limits on a reply, to cover the fixed
+cost of converting an event.
+"""
 
 
 def handlers(context: HandlerContext, sampler: WorkloadSampler) -> dict[str, Handler]:
-    """Return this feature's handlers by method name."""
+    """Return the node's handlers for the capacity feature's admin RPCs, by the RPC's name."""
     return {"TraceRequests": partial(_trace_requests, context, sampler)}
 
 
@@ -30,7 +34,8 @@ def _trace_requests(
     request: pb.TraceRequestsRequest,
     _: HandlerCall,
 ) -> Task[pb.TraceRequestsResponse]:
-    """Return the trace events after the caller's sequence number, waiting briefly for one.
+    """Return the buffered request events whose sequence number is above `request.after_sequence`.
+    If there is none yet, wait up to `_WAIT_S` for one.
 
     A call without a `stream_id` starts a recording, and returns only the current sequence number.
     """

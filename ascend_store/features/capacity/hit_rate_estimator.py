@@ -55,7 +55,9 @@ while _BUCKET_EDGES[-1] < 2 * MAX_KEYS:
     _BUCKET_EDGES.append(_BUCKET_EDGES[-1] + 1 + _BUCKET_EDGES[-1] // _SPACING)
 _BUCKET_WIDTHS, _BUCKET_ENDS = np.diff(_BUCKET_EDGES), np.array(_BUCKET_EDGES[1:], np.float64)
 _SAMPLED = np.array(_BUCKET_EDGES[:-1]) + _BUCKET_WIDTHS // 2
-"""The chain position of the page that represents each bucket.
+"""For each bucket, the index within a prompt of the one page that the estimator tracks for it. A
+*bucket* is a range of consecutive page indices, and the other pages in it are assumed to hit
+whenever the tracked page does.
 
 A bucket that starts at position p has 1 + p // 16 pages, and its middle page is sampled:
 
@@ -68,22 +70,32 @@ it a large part of all hits.
 _SAMPLED_LIST: list[int] = _SAMPLED.tolist()
 
 _SLOT_BITS, _RUN_BITS = 21, 40
-"""The bits of a key that choose its slot, and the bits of an entry that hold a run's number."""
+"""The sizes of the hash tables that map a page's key to its run. A table has 2 ** `_SLOT_BITS`
+entries. The low `_RUN_BITS` of an entry hold the run's number, and the rest holds bits of the key.
+"""
 _NUM_RUNS, _MAX_LIVE_RUNS = 1 << 18, 1 << 15
-"""The rows in the ring buffers of runs, and the most runs that count toward depths."""
+"""How many of the latest runs of pages the estimator keeps scores for, and how many of those runs
+it may count as occupying the simulated memory.
+"""
 _MAX_SNAPSHOT_CELLS = 1 << 15
-"""The limit on runs times snapshots in a batch.
+"""The most cells in the matrix that holds each run's size at several times during one batch of
+lookups. The matrix has a column for each run, and a row for each such time, called a *snapshot*.
 
 A small pool changes quickly. It also has few runs, and so gets more snapshots.
 """
 _LEVELS_PER_E, _NUM_LEVELS = 16, 384
-"""The number of levels for each factor of e in score, and the total number of levels."""
+"""Eviction scores are rounded to integer *levels*, as level = -`_LEVELS_PER_E` * ln(score). There
+are `_NUM_LEVELS` levels, and pages at level 0 are evicted last.
+"""
 _LRU_LEVELS = (-_LEVELS_PER_E * LRU_LOG_SCORES).astype(np.float32)
 _NO_SCORES = np.zeros((1, NUM_AGE_BANDS), np.float32)
+_NO_WORDS: Ints = np.empty(0, np.int64)
 
 
 class PageSizes(NamedTuple):
-    """The tokens in a model's page, and the bytes of a page and of a checkpoint (0 if none)."""
+    """The sizes of one model's pages: the tokens that a page covers, the bytes of a page, and the
+    bytes of a checkpoint. The last is 0 for a model that needs no checkpoints.
+    """
 
     page_tokens: int
     page_bytes: int
@@ -91,10 +103,15 @@ class PageSizes(NamedTuple):
 
 
 class PageAccess(NamedTuple):
-    """Pages `start` to `stop` of a chain: a prompt if `start` is 0, or else generated output."""
+    """One use of a request's pages, from page index `start` up to but excluding `stop`.
+
+    If `start` is 0, this is the lookup of the prompt. Otherwise it is a save of generated tokens.
+    """
 
     keys: bytes
-    """The packed keys from page `start` on. The last of each `keys_per_page` names a full page."""
+    """The concatenated keys of the pages, from page `start` on. Each page has `keys_per_page` keys:
+    the last is the full page's key, and the others are the keys of short pages that end inside it.
+    """
     keys_per_page: int
     start: int
     stop: int
@@ -104,27 +121,43 @@ class PageAccess(NamedTuple):
 
     @property
     def is_sampled(self) -> bool:
-        """True if at least one of these pages represents a bucket."""
+        """Whether the estimator tracks any of these pages. It tracks only the pages whose index in
+        the prompt is listed in `_SAMPLED`.
+        """
         return bisect_left(_SAMPLED_LIST, self.start) < bisect_left(_SAMPLED_LIST, self.stop)
 
 
 class _Reuses(NamedTuple):
-    """The stretches of pages and the checkpoints that a batch used again, as parallel arrays."""
+    """Everything that a batch of accesses used again, as arrays with one element for each item.
+
+    An *item* is either a checkpoint or a *stretch*: consecutive pages that the access moves from
+    one earlier run to one new run.
+    """
 
     access: Ints
-    """The index, in the batch, of the access that reused the item."""
+    """For each reused stretch of pages or checkpoint, the index in the batch of the access that
+    reused it.
+    """
     run: Ints
-    """The run that the item belonged to until then."""
+    """For each reused stretch of pages or checkpoint, the number of the run that it belonged to
+    before the reuse.
+    """
     num_tokens: Floats
-    """The tokens that a hit on the item saves."""
+    """For each reused stretch of pages or checkpoint, the tokens of prefill that a hit on it
+    saves.
+    """
     size_bytes: Floats
-    """The bytes that the reuse moves out of that run."""
+    """For each reused stretch of pages or checkpoint, the bytes by which the reuse shrinks the run
+    that it came from.
+    """
     is_checkpoint: Flags
 
     def hits(self, fractions: Floats, num_accesses: int) -> Floats:
-        """Return each access's tokens hit, given the fraction of each item that is in memory.
+        """Return how many tokens each access of the batch hits. `fractions` has, for each reused
+        stretch of pages or checkpoint, the share of it that is still in memory.
 
-        Stretches of pages add up. Of an access's checkpoints, only the furthest counts.
+        The hits on an access's stretches are summed. Of its checkpoints, only the one that saves
+        the most tokens counts.
         """
         is_checkpoint = self.is_checkpoint
         tokens = fractions * self.num_tokens
@@ -134,23 +167,39 @@ class _Reuses(NamedTuple):
 
 
 class HitRateEstimator:
-    """Tracks runs of pages, and estimates each access's hit at several memory sizes."""
+    """Estimates how many tokens each lookup would have hit if the node's memory had another size.
+
+    The sizes are the multiples of `capacity_bytes` in `MEMORY_FACTORS`. The module's docstring
+    explains the method.
+    """
 
     def __init__(self, capacity_bytes: int) -> None:
         self._capacities = capacity_bytes * np.array(MEMORY_FACTORS)
         self._now, self._num_runs = 0, 1
         self._page_runs = TagTable(1 << _SLOT_BITS, tag_mask=-1 << _RUN_BITS)
-        """The number of the latest run of each sampled page. Run numbers start at 1."""
+        """Maps the key of each sampled page to the number of the run in which that page was last
+        used. Run numbers start at 1.
+        """
         self._checkpoint_runs = TagTable(1 << _SLOT_BITS, tag_mask=-1 << _RUN_BITS)
-        """The number of the latest run of the checkpoint that follows each sampled page."""
+        """Maps the key of a sampled page to the number of the run in which the checkpoint at that
+        page's end was last saved.
+        """
         self._run_levels = column(_NUM_RUNS * NUM_AGE_BANDS, np.int16).reshape(_NUM_RUNS, -1)
-        """Each run's predicted level in each age band. Run n has the row `n % _NUM_RUNS`."""
+        """The eviction policy's score for each run (row) in each range of ages (column), rounded to
+        a level. A higher level is evicted earlier. Run n has the row `n % _NUM_RUNS`.
+        """
         self._run_times: Ints = column(_NUM_RUNS, np.int64)
-        """The time at which each run was opened, indexed in the same way."""
+        """For each run, how many lookups there had been when the run was created. Run n has the
+        index `n % _NUM_RUNS`.
+        """
         self._live_runs: Ints = np.empty(0, np.int64)
-        """The sorted numbers of the runs that the largest memory may still hold."""
+        """The sorted numbers of the runs whose pages may still be in the largest simulated memory.
+        All other runs count as evicted at every size.
+        """
         self._live_bytes: Floats = np.empty(0)
-        """The current size of each of those runs."""
+        """For each run in `_live_runs`, the bytes of its pages and checkpoints that no later access
+        has moved to a newer run.
+        """
 
     def play(self, accesses: list[PageAccess]) -> Floats:
         """Record a non-empty batch of accesses, and return the tokens that each would hit.
@@ -218,7 +267,12 @@ class HitRateEstimator:
         return np.stack([reuses.hits(each, len(accesses)) for each in (*fractions, np.ones(1))], 1)
 
     def _open_runs(self, accesses: list[PageAccess], times: Ints) -> tuple[list[int], float]:
-        """Open the batch's new runs. Return their lengths in pages, and the policy's mean trust."""
+        """Create the runs of a batch of accesses, and store their scores. `times` has the time of
+        each access, counted in lookups.
+
+        Return the number of pages in each new run, and the batch's mean *trust*: the weight, from 0
+        to 1, that the eviction policy gave its own predictions rather than LRU's order.
+        """
         predictions = [
             access.scores or ((access.stop - access.start,), _NO_SCORES, 0.0) for access in accesses
         ]
@@ -234,7 +288,12 @@ class HitRateEstimator:
         return list(chain.from_iterable(lengths)), sum(trusts) / len(trusts)
 
     def _swap_page_runs(self, words: Ints, runs: Ints, access: Ints) -> Ints:
-        """Store each sampled page's new run, and return its previous run, or 0 if it is new."""
+        """Record that each sampled page has moved to a new run. Return the number of the run that
+        each page was in before, or 0 for a page that has not been seen.
+
+        The arguments have one element for each sampled page: the first 64 bits of its key, the
+        number of its new run, and the index of its access in the batch.
+        """
         slots, tags = self._page_runs.locate_words(words)
         # A slot may be written several times in one batch. Sort by (slot, index), packed into one
         # word. A sample's old entry is then its left neighbor's if they share a slot.
@@ -263,10 +322,14 @@ class HitRateEstimator:
         is_hybrid: Flags,
         is_learned: bool,
     ) -> tuple[Ints, Flags]:
-        """Return, for each sample, the run of its checkpoint or 0, and whether it saves one.
+        """Simulate the checkpoints that a hybrid model would find and save in a batch of accesses.
 
-        A checkpoint is saved at the end of an access, and at its fork: the last sample that an
-        earlier access also had.
+        Return two arrays with one element for each sampled page. The first has the number of the
+        run that holds an earlier checkpoint at that page, or 0 if there is none. The second has
+        whether the page's access saves a checkpoint there.
+
+        An access saves a checkpoint at its last page, and at its fork: the last sampled page that
+        an earlier access also had.
         """
         is_end = (np.diff(access, append=-1) != 0) & is_hybrid
         is_fork = (previous > 0) & np.append(previous[1:] == 0, False) & is_hybrid & ~is_end
@@ -278,7 +341,12 @@ class HitRateEstimator:
         return np.maximum(end_run, fork_run) * is_hybrid, is_end | is_fork
 
     def _swap_checkpoint_runs(self, words: Ints, runs: Ints, is_saved: Flags) -> Ints:
-        """Return each checkpoint's previous run or 0, and store the new run where `is_saved`."""
+        """For each sampled page, return the number of the run in which a checkpoint was last saved
+        at that page, or 0 if none was.
+
+        `words` has the first 64 bits of each page's key. Where `is_saved` is true, this also
+        records a new checkpoint, which belongs to the page's run in `runs`.
+        """
         slots, tags = self._checkpoint_runs.locate_words(words)
         entries = tags | runs
         # With (slot, index) packed into one word, a binary search finds the latest earlier save of
@@ -296,10 +364,13 @@ class HitRateEstimator:
     def _hit_fractions(
         self, reuses: _Reuses, times: Ints, new_bytes: Floats, trust: float
     ) -> Floats:
-        """Return the fraction of each reuse that hits, shaped [memory factors, reuses].
+        """Return the share of each reused stretch of pages or checkpoint that is still in memory.
+        The result has a row for each simulated memory size, and a column for each item of `reuses`.
 
-        Each reuse is evaluated against the last snapshot before it. This also updates the live runs
-        to the end of the batch. `new_bytes` has the initial size of each run that the batch opened.
+        The sizes of all runs are computed at only a few times in the batch, called *snapshots*, and
+        each reuse is evaluated against the last snapshot before it. This also advances `_live_runs`
+        and `_live_bytes` to the end of the batch. `new_bytes` has the initial size of each run that
+        the batch created.
         """
         num_old, num_ticks = len(self._live_runs), times.item(-1) - self._now
         runs = np.concatenate(
@@ -333,7 +404,13 @@ class HitRateEstimator:
         reused_run_bytes = run_bytes[snapshot, run_index]
 
         def evaluate(trust: float) -> tuple[Floats, Ints, Floats]:
-            """Return the fractions, each run's final level, and the bytes at better levels."""
+            """Simulate the batch with the weight `trust` on the policy's predictions, and the rest
+            on LRU's order.
+
+            Return three arrays: the share of each reuse that hits at each memory size, each run's
+            level at the end of the batch, and for each run the bytes that are then at better
+            levels, and so would be evicted after it.
+            """
             levels = self._levels_at(runs, snapshot_times[:, None] - opened_at, trust)
             # One bincount gives a histogram of bytes by level for every snapshot.
             cells = levels + _NUM_LEVELS * np.arange(len(snapshot_times))[:, None]
@@ -373,7 +450,11 @@ class HitRateEstimator:
         return fractions
 
     def _levels_at(self, runs: Ints, ages: Ints, trust: float) -> Ints:
-        """Return the level of each run at the given age, by the module's formula."""
+        """Return the eviction level of each run when it is `ages` lookups old. A higher level is
+        evicted earlier.
+
+        The level blends the policy's prediction, which has the weight `trust`, with LRU's order.
+        """
         levels: Any = np.float32(1 - trust) * _LRU_LEVELS.take(ages, mode="clip")
         if trust:
             cells = runs % _NUM_RUNS * NUM_AGE_BANDS + AGE_BAND_OF.take(ages, mode="clip")
@@ -383,15 +464,32 @@ class HitRateEstimator:
 
 
 def _sample_pages(accesses: list[PageAccess]) -> tuple[Ints, Ints, Ints]:
-    """Return, for each sampled page, its key's first word, its access's index, and its bucket."""
-    words, first_buckets, counts = [_SAMPLED[:0]], [], []
+    """Select from a batch of accesses the pages that the estimator tracks: those whose index in the
+    prompt is listed in `_SAMPLED`.
+
+    Return three arrays with one element for each such page: the first 64 bits of its key, the index
+    of its access in `accesses`, and its bucket, which is its index in `_SAMPLED`.
+    """
+    # `np.concatenate` needs at least one array, even if no access has a sampled page.
+    words, first_buckets, counts = [_NO_WORDS], [], []
     for keys, keys_per_page, start, stop, _, _ in accesses:
         first, last = bisect_left(_SAMPLED_LIST, start), bisect_left(_SAMPLED_LIST, stop)
         if first < last:
+            # View the first 64-bit word of each page's last key, without copying `keys`. With three
+            # keys for each page, and two words in each key:
+            #
+            #     keys          | . .  . .  W . | . .  . .  W . |
+            #     offset        |---------->
+            #     stride                    |-------------->|
+            #
+            # This runs for every lookup, and `np.ndarray` parses keyword arguments more slowly, so
+            # the arguments are positional. They are (shape, dtype, buffer, offset, strides).
+            num_pages = stop - start
             stride = KEY_BYTES * keys_per_page
-            # A strided view, with no copy, of the first word of each page's last key.
-            pages: Ints = np.ndarray(stop - start, np.int64, keys, stride - KEY_BYTES, (stride,))
-            words.append(pages[_SAMPLED[first:last] - start if start else _SAMPLED[:last]])
+            offset = stride - KEY_BYTES
+            page_words: Ints = np.ndarray(num_pages, np.int64, keys, offset, (stride,))
+            sampled_pages = _SAMPLED[first:last] - start if start else _SAMPLED[:last]
+            words.append(page_words[sampled_pages])
         first_buckets.append(first)
         counts.append(last - first)
     access = np.arange(len(accesses)).repeat(counts)

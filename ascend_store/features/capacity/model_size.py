@@ -56,7 +56,9 @@ class ModelSize(NamedTuple):
     checkpoint_bytes: int
 
     def blocks(self, num_tokens: int) -> TraceBlocks:
-        """Return the sizes for a trace whose blocks have `num_tokens` tokens."""
+        """Return this model's bytes per block and per checkpoint, for a trace in which each block
+        has `num_tokens` tokens.
+        """
         return TraceBlocks(num_tokens, num_tokens * self.token_bytes, self.checkpoint_bytes)
 
 
@@ -121,7 +123,9 @@ class _ModelConfig:
         self._values = (_GEMMA3_DEFAULTS if self._type == "gemma3_text" else {}) | config
 
     def cache_size(self, kv_bytes: int) -> ModelSize:
-        """Add up the cache of all layers."""
+        """Return the model's KV cache size per token and per checkpoint, summed over all layers.
+        `kv_bytes` is the size of one element of a key or a value.
+        """
         token_bytes = checkpoint_bytes = 0
         for kind, count in Counter(self._layer_types()).items():
             if kind in ("full_attention", "attention"):
@@ -144,7 +148,9 @@ class _ModelConfig:
         return value
 
     def _layer_types(self) -> list[str]:
-        """Return each layer's type, under the names that `layer_types` uses."""
+        """Return each layer's type, such as "full_attention" or "sliding_attention". The names are
+        those of the key `layer_types` in a Hugging Face config.
+        """
         values, count = self._values, self._positive_int("num_hidden_layers")
         if count > _MAX_LAYERS:
             raise ValueError(f"it has more than {_MAX_LAYERS} layers")
@@ -172,7 +178,11 @@ class _ModelConfig:
         return ["full_attention"] * count
 
     def _checkpoint_tokens(self, kind: str) -> int:
-        """Return the tokens in a checkpoint. On average, a prompt ends in the middle of a chunk."""
+        """Return how many tokens of KV cache a checkpoint holds for one layer of the type `kind`.
+
+        For sliding-window attention that is the window. For chunked attention it is half a chunk,
+        since on average a prompt ends in the middle of one.
+        """
         if kind == "chunked_attention":
             return self._positive_int("attention_chunk_size") // 2
         return self._positive_int("sliding_window")
@@ -189,7 +199,9 @@ class _ModelConfig:
         return 2 * number("num_key_value_heads", heads) * number("head_dim", head_dim)
 
     def _state_bytes(self) -> int:
-        """Return the size of one layer's state: its last convolution inputs and recurrent state."""
+        """Return the bytes of one Mamba or linear-attention layer's state, which consists of the
+        last inputs of its convolution and its recurrent state.
+        """
         number = self._positive_int
         if self._type == _MAMBA:
             values = number("mamba_n_heads") * number("mamba_d_head")

@@ -8,7 +8,10 @@ from ascend_store.v1 import admin_pb2 as pb
 
 MAX_DISTINCT_BLOCKS = 8_000_000
 _PENDING_MS, _MAX_PENDING_BLOCKS = 600_000, 4_000_000
-"""A line waits this long, in case its request is still generating, unless too many blocks wait."""
+"""A request's line of the trace file is held back for `_PENDING_MS`, because the request may still
+generate blocks that belong in it. The oldest lines are written earlier if the lines that are held
+back have more than `_MAX_PENDING_BLOCKS` blocks in all.
+"""
 
 
 class Recording:
@@ -23,11 +26,16 @@ class Recording:
 
     @property
     def is_full(self) -> bool:
-        """True when the table of block ids has reached its limit, and the recording must stop."""
+        """Whether the recording has seen `MAX_DISTINCT_BLOCKS` different blocks. It must then stop,
+        since it keeps an id for every one of them in memory.
+        """
         return len(self._ids) >= MAX_DISTINCT_BLOCKS
 
     def add(self, step: pb.RequestStep) -> None:
-        """Start a line for a request's arrival, or add a later event to its pending line."""
+        """Add one of the node's events to the trace. A request's arrival starts a new trace line. A
+        later event adds the request's output blocks, or its hit in the engine's own cache, to that
+        line.
+        """
         if step.HasField("arrive_time"):
             now_ms = step.arrive_time.ToMilliseconds()
             self._start_ms = now_ms if self._start_ms is None else self._start_ms
@@ -55,7 +63,11 @@ class Recording:
                 line.output_length = end - line.input_length
 
     def take(self, everything: bool = False) -> Iterator[TraceLine]:
-        """Remove and yield the lines that have waited long enough, or all of them, oldest first."""
+        """Remove and yield, oldest first, the trace lines that are ready to be written to the file.
+
+        A line is ready once a request has arrived `_PENDING_MS` after it, or when too many blocks
+        are held back. With `everything`, all lines are yielded.
+        """
         while self._pending:
             oldest, newest = (
                 next(iter(self._pending.values())),
@@ -68,7 +80,9 @@ class Recording:
             yield self._pending.popitem(last=False)[1]
 
     def _renumber(self, blocks: Iterable[int]) -> list[int]:
-        """Number blocks in order of first appearance, so that ids reveal nothing of the content."""
+        """Return a small id for each block hash. Ids are assigned in order of first appearance, so
+        that the trace reveals nothing of a prompt's content.
+        """
         ids = [self._ids.setdefault(block, len(self._ids)) for block in blocks]
         self._num_pending_blocks += len(ids)
         return ids

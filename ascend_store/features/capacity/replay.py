@@ -29,17 +29,23 @@ class ReplayRequest(NamedTuple):
     hash_ids: Sequence[int] | NDArray[np.int64]
     """A 64-bit id for each block. The last block may be partial, and is then never stored."""
     is_last: bool = False
-    """True if the request carries the hint that its conversation is over."""
+    """Whether the request carries the hint that it is the last turn of its conversation."""
     local_blocks: int = 0
     """The number of leading blocks that the engine's own cache is known to have supplied."""
     output_ids: Sequence[int] | NDArray[np.int64] = ()
-    """The ids of the full blocks that the request generates, which follow the prompt's."""
+    """The ids of the full blocks that decoding completes. They follow the prompt's last full
+    block.
+    """
     id_space: int = 0
-    """Requests in different spaces share no block, whatever their ids."""
+    """A number that is mixed into the request's keys. Requests with different values share no
+    block, even if their block ids are equal, as ids from separate recordings may be.
+    """
 
 
 class ReplayEngine(NamedTuple):
-    """A simulated engine's settings. By default, each block is one page of `GRAIN` bytes."""
+    """The settings of a simulated engine. By default, each block of the trace is stored as one page
+    of the smallest size that a node allocates, `GRAIN` bytes.
+    """
 
     block_tokens: int = 512
     pages_per_block: int = 1
@@ -48,23 +54,32 @@ class ReplayEngine(NamedTuple):
     checkpoint_bytes: int = 0
     """The size of a checkpoint, or 0 for a model that needs none.
 
-    With checkpoints, a hit must end at one. They are saved at the ends of prompts and at forks.
+    If the model has checkpoints, a hit must end at one. The simulated engine saves a checkpoint at
+    the end of each prompt, and where a prompt diverges from all earlier ones.
     """
     cache_blocks: int = 0
-    """The capacity of the engine's own LRU prefix cache."""
+    """How many blocks the simulated engine's own LRU prefix cache holds. 0 means that it has
+    none.
+    """
     asks_for_all: bool = False
     """If True, a lookup covers the whole prompt, including the prefix in the engine's own cache."""
 
 
 @dataclass
 class ReplayCounts:
-    """The running totals of a replay."""
+    """Counts the requests and blocks of a trace that have been replayed, and the blocks that
+    hit.
+    """
 
     num_requests: int = 0
     num_blocks: int = 0
-    """The blocks of all prompts, including partial ones."""
+    """The total number of blocks in the replayed prompts, including each prompt's partial last
+    block.
+    """
     hit_blocks: float = 0
-    """The blocks that the node supplied beyond the engine's own hit."""
+    """The number of prompt blocks that hit in the node, not counting those that the engine already
+    had in its own prefix cache.
+    """
 
     @property
     def hit_ratio(self) -> float:
@@ -78,13 +93,19 @@ class ReplayTarget(Protocol):
         """Look up a prompt at the trace's time `now_s`."""
 
     def read(self, pages: PageRun) -> int:
-        """Take a read lease and end it. Return how many leading pages the lease covered."""
+        """Simulate a load of these pages, by taking a read lease and ending it at once. Return how
+        many leading pages the lease covered.
+        """
 
     def write(self, pages: PageRun) -> int:
-        """Take a write lease and commit it. Return how many leading pages are stored afterwards."""
+        """Simulate a save of these pages, by taking a write lease and committing it at once. Return
+        how many leading pages are stored afterwards.
+        """
 
     def finish(self, keys: Keys) -> None:
-        """Pass on the hint that the conversation with these keys is over."""
+        """Notify the node's eviction policy that the conversation whose pages have these keys has
+        ended, and so will not hit them again.
+        """
 
 
 class SimulatedNode:
@@ -208,7 +229,9 @@ class Replay:
             self._node.finish(keys)
 
     def _save_output(self, request: ReplayRequest, start: int) -> None:
-        """Save the pages that the request generates, from page `start` on, and their checkpoint."""
+        """Save the pages of a request's generated tokens, which begin at page index `start`. For a
+        hybrid model, also save a checkpoint at the end of the output.
+        """
         if len(request.output_ids):
             engine = self._engine
             keys = page_keys(with_output(request, engine), engine)
@@ -226,7 +249,10 @@ class Replay:
     def _save(
         self, keys: Keys, preceding: Keys, size_bytes: int, is_checkpoint: bool = False
     ) -> None:
-        """Write pages until all are stored or the node refuses. They follow `preceding`."""
+        """Save the pages with these keys, each of `size_bytes`, until all are stored or the node
+        refuses one. `preceding` has the keys of the prompt's earlier pages, of which the last is
+        the parent.
+        """
         pages = PageRun(
             keys.tobytes(),
             preceding[-1:].tobytes(),

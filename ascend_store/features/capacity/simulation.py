@@ -20,7 +20,9 @@ class Simulation:
     """Holds one trace, prepared so that it can be replayed at many sizes."""
 
     def __init__(self, entries: Sequence[TraceEntry], model: ModelSize | None = None) -> None:
-        """Prepare the trace. If `model` is given, its block sizes replace those in the trace."""
+        """Convert a trace's entries into requests that can be replayed. If `model` is given, the
+        bytes per block and per checkpoint are taken from it, and not from the trace.
+        """
         kinds = {entry.blocks for entry in entries}
         sized = {kind: model.blocks(kind.num_tokens) if model else kind for kind in kinds}
         has_sizes = {bool(kind.size_bytes or kind.checkpoint_bytes) for kind in sized.values()}
@@ -45,12 +47,16 @@ class Simulation:
 
     @property
     def engines(self) -> list[ReplayEngine]:
-        """The simulated engines: one for each kind of block in the trace."""
+        """The settings of the simulated engines. There is one engine for each combination of tokens
+        per block, bytes per block and bytes per checkpoint that occurs in the trace.
+        """
         return sorted(set(self._engines.values()))
 
     @property
     def block_bytes(self) -> int:
-        """The size of every block, or 0 if sizes differ or the model has no full attention."""
+        """The bytes of KV cache in one block of the trace. It is 0 if the trace has blocks of
+        several sizes, or if the model has no full-attention layers.
+        """
         sizes = {engine.page_bytes for engine in self.engines}
         return sizes.pop() if len(sizes) == 1 else 0
 
@@ -83,7 +89,9 @@ class Simulation:
         return FutureAccesses(self._requests)
 
     def _play(self, policy: str, capacity_bytes: int) -> Iterator[float]:
-        """Yield the tokens that each request hits."""
+        """Replay the trace with this eviction policy and memory size, and yield for each request
+        how many of its tokens hit.
+        """
         if policy == OPTIMAL:
             yield from self._future.tokens_hit(capacity_bytes)
             return

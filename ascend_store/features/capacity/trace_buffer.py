@@ -10,20 +10,32 @@ _SUBSCRIPTION_S = 60.0
 
 
 class TraceEvent(NamedTuple):
-    """A request's arrival, its admission, or pages that it has generated."""
+    """One event in a request's life, as `ascend-store record` receives it.
+
+    There are three kinds: the request's first lookup (its arrival), the engine's report that it has
+    scheduled the request (its admission), and a save of pages that the request has generated.
+    """
 
     request_id: int
     keys: bytes = b""
-    """The packed keys of the prompt or the generated pages, with `keys_per_page` for each page."""
+    """The concatenated keys of the request's prompt, or of the pages that it has generated. Each
+    page has `keys_per_page` keys, of which the last is the full page's.
+    """
     keys_per_page: int = 1
     local_tokens: int = 0
-    """For an admission, the tokens that the engine had in its own cache."""
+    """How many of the prompt's tokens the engine had in its own prefix cache. Only the event for a
+    request's admission sets this.
+    """
     arrival: tuple[float, int, PageSizes] | None = None
-    """For an arrival: the Unix time, the prompt's length in tokens, and the size of its pages."""
+    """The Unix time of the request's first lookup, its prompt's length in tokens, and its model's
+    page sizes. This is None in the request's later events.
+    """
 
 
 class TraceBuffer:
-    """A bounded queue of events. It stays empty unless a recorder has polled in the last minute."""
+    """Holds the latest events of the node's requests, up to a size limit, for `ascend-store
+    record`. It stays empty unless that command has polled the node in the last minute.
+    """
 
     def __init__(self) -> None:
         self.events: deque[TraceEvent] = deque()
@@ -33,14 +45,18 @@ class TraceBuffer:
         self._size_bytes, self._subscribed_until = 0, 0.0
 
     def renew_subscription(self, now: float) -> None:
-        """Note that a recorder has polled, so that events are kept for another minute."""
+        """Record that `ascend-store record` has polled the node, so that events are buffered for
+        another minute.
+        """
         self._subscribed_until = now + _SUBSCRIPTION_S
 
     def begin_batch(self, now: float, max_events: int) -> None:
-        """Update `is_recording` before a batch of at most `max_events` events.
+        """Decide whether the next batch of events will be buffered, and set `is_recording` to
+        match. The batch has at most `max_events` events.
 
-        If no recorder is subscribed, the buffer is emptied and the sequence number skips the batch.
-        A recorder that returns then sees those events as lost.
+        If `ascend-store record` has not polled for a minute, the buffer is emptied, and the
+        sequence number advances by `max_events`. If the command polls again, it sees that events
+        were lost.
         """
         self.is_recording = now < self._subscribed_until
         if not self.is_recording:

@@ -28,7 +28,9 @@ Count = Annotated[int, msgspec.Meta(ge=0, le=1 << 40)]
 
 
 class TraceLine(msgspec.Struct, omit_defaults=True):
-    """One request in a trace file. `record` adds the fields from `output_ids` on to the format."""
+    """One line of a trace file, which describes one request. The first four fields are Mooncake's
+    trace format, and `ascend-store record` adds the others.
+    """
 
     timestamp: Annotated[float, msgspec.Meta(ge=0, le=1e19)]
     input_length: Count
@@ -37,14 +39,16 @@ class TraceLine(msgspec.Struct, omit_defaults=True):
     output_ids: list[int] = []
     """The ids of the full blocks that the request generated and the engine saved."""
     local_length: Count = 0
-    """The tokens that hit in the engine's own cache."""
+    """How many of the prompt's tokens hit in the engine's own prefix cache."""
     block_tokens: Annotated[int, msgspec.Meta(ge=1, le=1 << 20)] | None = None
     block_bytes: Count = 0
     checkpoint_bytes: Count = 0
 
 
 class TraceBlocks(NamedTuple):
-    """The size of a request's blocks. The sizes in bytes are 0 unless the trace has them."""
+    """The block size of one request in a trace: the tokens in a block, the bytes of a block's KV
+    cache, and the bytes of a checkpoint. The last two are 0 if the trace does not give them.
+    """
 
     num_tokens: int
     size_bytes: int
@@ -61,7 +65,9 @@ class TraceEntry(NamedTuple):
     output_ids: NDArray[np.int64]
     blocks: TraceBlocks
     recording: int = 0
-    """The index of its recording, if several were joined. Each numbers its blocks from 0."""
+    """Which recording this request is from, counted from 0, if the file is several recordings
+    concatenated. Each recording numbers its blocks from 0, so ids are comparable only within one.
+    """
 
 
 _decode = msgspec.json.Decoder(TraceLine, strict=False).decode
@@ -97,7 +103,10 @@ def read(path: str, block_tokens: int = BLOCK_TOKENS) -> list[TraceEntry]:
 
 
 def _starts_a_recording(entry: TraceEntry, previous: TraceEntry | None) -> bool:
-    """Return whether this is a first line as `record` writes it: at time 0, with ids from 0."""
+    """Return whether `entry` is the first request of a recording by `ascend-store record`. Such a
+    request has the timestamp 0 and the block ids 0, 1, 2 and so on. `previous` is the line before
+    it.
+    """
     if entry.timestamp or not (entry.blocks.size_bytes or entry.blocks.checkpoint_bytes):
         return False
     if previous and not previous.timestamp and previous.blocks == entry.blocks:

@@ -27,20 +27,28 @@ from ascend_store.protocol import wire
 from ascend_store.protocol.request_stats import RequestStats
 
 _BATCH_LOOKUPS, _BATCH_BYTES = 256, 8 << 20
-"""A batch ends after about this many lookups or this many bytes of keys."""
+"""The sampler processes its queue of engines' messages once the queue has about this many lookups,
+or this many bytes of keys.
+"""
 _LOOKUP_COST = _BATCH_BYTES // _BATCH_LOOKUPS
-"""The bytes of the batch's budget that a lookup takes, in addition to its keys."""
+"""Each queued lookup counts as this many bytes toward `_BATCH_BYTES`, in addition to its keys."""
 _SAVE_COST, _REPORTED_REQUEST_COST = _LOOKUP_COST // 4, 1024
 _WARMUP_REQUESTS = 2048
-"""Batches are smaller until this many requests: the tables are cold, and scores change fast."""
+"""Until the node has seen this many requests, the sampler processes its queue in smaller batches.
+The estimator's tables are still cold then, and the eviction policy's scores change fast.
+"""
 _MAX_OPEN = 1 << 13
-"""The most requests tracked that await admission, and the most that may still be generating."""
+"""The size limit of two tables: the requests that were looked up but that their engine has not yet
+admitted, and the requests that may still save generated pages.
+"""
 _HITS_RING_SIZE = 4 * _MAX_OPEN
 _MAX_LAYOUTS = 256
 
 
 class WorkloadSampler(NodeObserver):
-    """Feeds lookups, saves and reports to a `HitRateEstimator` and a `TraceBuffer`."""
+    """Observes the engines' lookups, saves and statistics reports on a node. It passes them in
+    batches to a `HitRateEstimator`, and to the `TraceBuffer` that `ascend-store record` reads.
+    """
 
     def __init__(self, memory: MemoryTier) -> None:
         self.trace = TraceBuffer()
@@ -50,20 +58,31 @@ class WorkloadSampler(NodeObserver):
         self._estimator = HitRateEstimator(memory.capacity_bytes)
         self._sizes: dict[tuple[str, bytes], PageSizes] = {}
         self._queue: list[tuple[Any, ...]] = []
-        """The unprocessed messages. Each entry is a method followed by its arguments."""
+        """The lookups, saves and reports that have not been processed yet. Each entry is a tuple of
+        the `_process_*` method to call and that method's arguments.
+        """
         self._batch_bytes_left = _BATCH_BYTES // 8
         self._num_requests = 0
         self._waiting: dict[tuple[str, str, int], int] = {}
-        """The serial number of each request that is not admitted yet, by engine, id and length."""
+        """The requests that were looked up, but that their engine has not yet reported as admitted.
+        It maps (engine, request id, prompt length) to the serial number that the sampler gave the
+        request.
+        """
         self._chain_ends: dict[bytes, tuple[int, int, PageSizes, PredictedScores | None]] = {}
-        """By the key of a request's last full page: its number, page count, sizes and scores."""
+        """Finds the request that a save of generated pages continues. It maps the key of a
+        request's last full page to (the request's serial number, its pages so far, their sizes,
+        their eviction scores).
+        """
         self._accesses: list[PageAccess] = []
         self._admitted: list[tuple[int, int, int]] = []
-        """The number, length and local hit of each request that was admitted in this batch."""
+        """For each request that an engine admitted during this batch: its serial number, the tokens
+        in its prompt, and the tokens that hit in the engine's own prefix cache.
+        """
         self._hits = column(_HITS_RING_SIZE * (len(MEMORY_FACTORS) + 1), np.float64).reshape(
             _HITS_RING_SIZE, -1
         )
-        """A ring buffer of each request's estimated hit at each size, by request number.
+        """The tokens that each recent request would hit (row) at each simulated memory size
+        (column). A request's row is its serial number modulo `_HITS_RING_SIZE`.
 
         The hits wait here until the engine reports how much of the prompt its own cache had.
         """
@@ -79,7 +98,9 @@ class WorkloadSampler(NodeObserver):
                 self._process_batch()
 
     def on_save(self, pages: PageRun) -> None:
-        """Queue pages that were in no prompt. They are output, which the next turn may hit."""
+        """Queue a save whose first page no lookup has asked for. Such pages hold generated tokens,
+        which the next turn may hit.
+        """
         if not self._seen_prefixes.has_first(pages.keys):
             self._queue.append((WorkloadSampler._process_save, pages))
             self._batch_bytes_left -= _SAVE_COST
@@ -102,7 +123,9 @@ class WorkloadSampler(NodeObserver):
             entry[0](self, *entry[1:])
 
     def status(self) -> dict[str, Any]:
-        """Finish the current batch, and return the `estimates` part of the node's status."""
+        """Bring the hit-rate estimates up to date with all queued messages, and return them as the
+        `estimates` part of the node's status. The result is empty until there are tokens to count.
+        """
         self._process_batch()
         if not (asked := self._tokens_asked):
             return {}
@@ -124,7 +147,9 @@ class WorkloadSampler(NodeObserver):
         now: float,
         scores: PredictedScores | None,
     ) -> None:
-        """Record a request's arrival. A queued request repeats its lookup, but counts only once."""
+        """Record a request's prompt for the estimator and the trace. A request that waits in the
+        engine's queue may be looked up many times, but only its first lookup is recorded.
+        """
         request_key, info = (
             (engine.engine, lookup.request_id, lookup.num_tokens),
             engine.namespace_info,
@@ -145,7 +170,9 @@ class WorkloadSampler(NodeObserver):
             )
 
     def _process_save(self, pages: PageRun) -> None:
-        """Record generated pages, if they are full pages that continue a known request's chain."""
+        """Record a save of generated tokens for the estimator and the trace. The save is ignored
+        unless it consists of full pages that directly follow the last page of a tracked request.
+        """
         if (end := self._chain_ends.get(pages.parent)) is None or pages.owner.is_checkpoint:
             return
         number, start, sizes, scores = end
@@ -161,7 +188,9 @@ class WorkloadSampler(NodeObserver):
             self.trace.add(TraceEvent(number, pages.keys))
 
     def _process_report(self, engine: wire.EngineInfo, requests: list[RequestStats]) -> None:
-        """Record each request's admission, and the size of its hit in the engine's own cache."""
+        """Record that an engine has admitted these requests, and how many tokens of each hit in the
+        engine's own prefix cache. Only admitted requests count toward the estimated hit rates.
+        """
         for request_id, num_tokens, num_local, _, _ in requests:
             number = self._waiting.pop((engine.engine, request_id, num_tokens), None)
             if number is not None and 0 <= num_local <= num_tokens < 1 << 31:
@@ -183,7 +212,12 @@ class WorkloadSampler(NodeObserver):
         return self._sizes.setdefault((info.id, layout), sizes)
 
     def _add_access(self, number: int, access: PageAccess) -> None:
-        """Add an access to the batch, and remember its last key so that output can be matched."""
+        """Add a request's prompt or generated pages to the estimator's next batch. `number` is the
+        request's serial number.
+
+        This also remembers the key of the last page, so that a later save which names that page as
+        its parent can be attributed to the same request.
+        """
         keys, keys_per_page, start, stop, sizes, scores = access
         if start and access.is_sampled:
             # Output arrives in many saves but has one checkpoint, so count its size only once.
@@ -194,7 +228,10 @@ class WorkloadSampler(NodeObserver):
         self._accesses.append(access)
 
     def _process_batch(self) -> None:
-        """Run the estimator on the batch, and add the admitted requests' hits to the totals."""
+        """Process all queued messages, and estimate each new request's hit at every simulated
+        memory size. Add the hits of the requests that have been admitted to the totals that
+        `status` reports.
+        """
         self.catch_up()
         accesses, self._accesses = self._accesses, []
         self._batch_bytes_left = int(

@@ -38,13 +38,17 @@ _BATCH_SIZE = 256
 _SUPERSEDED_PENALTY = log(8)
 _ENDED_PENALTY = 1e6
 _PERIODIC_REPEATS = 2
-"""A prompt is periodic after this many repeats. One repeat may be just a P/D decode engine."""
+"""A prompt counts as periodic, like a scheduled job's, once the identical prompt has been looked up
+again this many times. One repeat is no evidence: it may be the decode engine of a P/D pair.
+"""
 _PERIODIC_MIN_SCORES = np.where(
     np.tri(NUM_AGE_BANDS, k=3, dtype=np.bool_),
     -np.log(AGE_BAND_EDGES[1:, None] + AGE_BAND_EDGES[:-1]),
     -np.inf,
 )
-"""The minimum log score of a periodic prompt, by the bands of its last gap and of its age.
+"""A lower bound on the log score of a *periodic* prompt: one that is sent again and again
+unchanged. The row is the age band of the gap between its last two lookups, and the column is the
+age band of the time since the last one.
 
 Such a prompt is assumed to return within three times its last gap, even if the predictor has not
 learned that yet. Until then its score is at least 1 / (gap + age).
@@ -52,14 +56,20 @@ learned that yet. Until then its score is at least 1 / (gap + age).
 
 
 class ChainSpan(NamedTuple):
-    """Consecutive pages of a chain that have the same latest run."""
+    """Consecutive pages of a prompt that were all last used in the same run. `run` is that run's
+    number in the `AccessHistory`.
+    """
 
     run: int
     num_pages: int
 
 
 class AccessHistory:
-    """Forms runs from requests, records their reuse, and trains the predictor on them."""
+    """Remembers which pages recent requests used, and trains the reuse predictor on that record.
+
+    It splits each request's pages into *runs*, which are likely to be reused together. It stores a
+    score for each run, and the time at which a later request reused the run.
+    """
 
     def __init__(self) -> None:
         self.now = 0
@@ -67,37 +77,48 @@ class AccessHistory:
         self.last_run = 0
         self.opened_at: NDArray[np.int64] = column(NUM_RUNS, np.int64)
         self.log_scores = column(NUM_RUNS * NUM_AGE_BANDS, np.float32).reshape(NUM_RUNS, -1)
-        """For each run and age band, the predictor's log score as adjusted by `_score_runs`."""
+        """The logarithm of the eviction score of each run (row) in each band of ages (column). The
+        lowest score is evicted first. Run n has the row `n & RING_MASK`, which `_score_runs` fills.
+        """
         self._latest_run = TagTable(_NUM_TAGS, tag_mask=-1 << _RUN_BITS)
         self._features = column(NUM_RUNS * NUM_FEATURES, np.float32).reshape(NUM_RUNS, -1)
         self._gaps = column(NUM_RUNS * 2, np.uint8).reshape(NUM_RUNS, -1)
         self._reused_at: NDArray[np.int64] = column(NUM_RUNS, np.int64)
-        """The time at which each run was reused, or 0 if it has not been."""
+        """For each run, the value of `now` when a later request reused its pages, or 0 if none
+        has.
+        """
         self._size: NDArray[np.int32] = column(NUM_RUNS, np.int32)
         self._unclaimed: NDArray[np.int32] = column(NUM_RUNS, np.int32)
         """The number of each run's pages that no later request has moved to a newer run."""
         self._num_sharers: NDArray[np.int64] = column(NUM_RUNS, np.int64)
         self._end_keys: Keys = column(NUM_RUNS * 2, np.uint64).reshape(NUM_RUNS, -1)
-        """For each run, the first word of the first key and of the last key of its request."""
+        """For each run, two values that identify the request which created it: the first 64 bits of
+        the key of that request's first page, and the same of its last page.
+        """
         self._turns = [Turn()] * NUM_RUNS
         self._predictor = ReusePredictor(NUM_FEATURES)
         self._random = np.random.default_rng(0)
 
     def find(self, keys: Keys) -> Runs:
-        """Return each key's latest run, or 0 for a key that is new or forgotten."""
+        """For each key, return the number of the run in which its page was last used. The number is
+        0 if the history has never seen the key, or has forgotten it.
+        """
         runs = self._latest_run.get(keys)
         runs *= (runs > max(self.last_run - NUM_RUNS, 0)) & (runs <= self.last_run)
         return runs
 
     def assign(self, keys: Keys, runs: Runs | int) -> None:
-        """Make these runs the latest runs of the keys."""
+        """Record that the pages with these keys belong to `runs`, which is either a run number for
+        each key or one number for all. `find` returns those numbers from then on.
+        """
         self._latest_run.put(keys, runs)
 
     def known_spans(self, chain: Keys) -> list[ChainSpan]:
-        """Return the spans of a chain's leading pages that the history knows, from the head on.
+        """Return the prefix of a prompt that earlier requests have used, split into spans of pages
+        that were last used in the same run. The spans are in the prompt's order.
 
-        A page is never used later than its parent. So a key that the lossy table has forgotten gets
-        the run of its descendants.
+        A request that uses a page also uses all pages before it. So if the lossy hash table has
+        forgotten a key, that page gets the newest run among the pages after it.
         """
         runs = np.maximum.accumulate(self.find(chain)[::-1])[::-1]
         cuts = ((runs[:-1] != runs[1:]).nonzero()[0][-_MAX_SPANS:] + 1).tolist()
@@ -105,24 +126,30 @@ class AccessHistory:
         return [ChainSpan(run, stop - start) for start, stop in bounds if (run := runs.item(start))]
 
     def is_awaiting_next_turn(self, run: int) -> bool:
-        """Return whether a run belongs to a single conversation that has not reused it yet."""
+        """Return whether only one conversation has used this run's pages, and that conversation's
+        next turn has not arrived yet.
+        """
         return bool(
             self._num_sharers.item(run & RING_MASK) == 1
             and not self._reused_at.item(run & RING_MASK)
         )
 
     def began_with(self, run: int, key: Keys) -> bool:
-        """Return whether the request that opened a run had this key first."""
+        """Return whether `key` is the key of the first page in the request that created `run`."""
         return bool(self._end_keys.item(run & RING_MASK, 0) == key.item(0))
 
     def ended_with(self, run: int, key: Keys) -> bool:
-        """Return whether the request that opened a run had this key last."""
+        """Return whether `key` is the key of the last page, generated pages included, of the
+        request that created `run`.
+        """
         return bool(self._end_keys.item(run & RING_MASK, 1) == key.item(0))
 
     def record_request(
         self, chain: Keys, known: list[ChainSpan], length: float, checkpoint_pages: float = 0
     ) -> list[ChainSpan]:
-        """Advance the clock, open a request's runs, and return them from the head on.
+        """Record a request whose pages have the keys `chain`. Split those pages into new runs,
+        score the runs, and return them in the prompt's order. This advances `now`, and may train
+        the predictor.
 
         `known` is the result of `known_spans`. `length` is the prompt's length in pages, which may
         be fractional. If a hit needs a checkpoint, `checkpoint_pages` is the checkpoint's size in
@@ -183,11 +210,13 @@ class AccessHistory:
         self._end_keys[run & RING_MASK, 1] = keys[-1, 0]
 
     def link_to_previous_turn(self, run: int, parent_run: int, parent: Keys) -> bool:
-        """Reclassify an apparent first turn as a later turn, and return whether that happened.
+        """Check whether the request that created `run`, which looked like a conversation's first
+        turn, is really a later turn. If so, score the run again as a later turn, and return True.
 
-        The engine had the prefix in its own cache and left it out of the lookup, but its save names
-        the `parent` page. If an earlier request ended at that page, `run` is that request's next
-        turn.
+        A later turn looks like a first one if the engine had the prefix in its own cache and left
+        it out of the lookup. The request's save still names the preceding page: its key is
+        `parent`, and it belongs to `parent_run`. If an earlier request ended at that page, this
+        request is its next turn.
         """
         if not (
             0 < parent_run < run
@@ -206,7 +235,12 @@ class AccessHistory:
         return True
 
     def end_conversation(self, chain: Keys, num_shared: int) -> None:
-        """Give the lowest score to a chain's unshared runs that begin after `num_shared` pages."""
+        """Make the pages of a finished conversation the first to be evicted, by giving their runs
+        the lowest score.
+
+        `chain` has the keys of the conversation's pages. A run keeps its score if other
+        conversations use it too, or if it begins within the first `num_shared` pages.
+        """
         for run, num_pages in self.known_spans(chain) if len(chain) else ():
             is_shared, num_shared = num_shared > 0, num_shared - num_pages
             if self.is_awaiting_next_turn(run) and not is_shared:
@@ -217,7 +251,12 @@ class AccessHistory:
         return self.now - self.opened_at.item(run & RING_MASK)
 
     def _claim(self, run: int, num_pages: int, is_next_turn: bool) -> None:
-        """Move pages out of a run. Taking at least half of the remaining pages counts as reuse."""
+        """Record that the current request has used `num_pages` pages of an earlier run, which
+        thereby leave that run.
+
+        If they are at least half of the pages that the run had left, the run is marked as reused.
+        That mark is the label on which the predictor trains.
+        """
         slot = run & RING_MASK
         unclaimed = self._unclaimed.item(slot)
         self._unclaimed[slot] = max(0, unclaimed - num_pages)
@@ -236,11 +275,13 @@ class AccessHistory:
         ]
 
     def _score_runs(self, slots: list[int], checkpoint_pages: float) -> None:
-        """Compute the scores of one request's runs, which are given from the tail to the head.
+        """Compute the eviction scores of one request's runs, and store them in `log_scores`.
+        `slots` has the runs' rows in that table, ordered from the end of the prompt to its start.
 
-        A checkpoint takes memory without adding tokens to the hit, so the score is multiplied by
-        saved / (saved + checkpoint_pages), where `saved` counts the pages of prefill that a hit
-        saves. No run scores lower than a later run of its chain, since the later run depends on it.
+        If a hit needs a checkpoint, `checkpoint_pages` is its size in pages. A checkpoint takes
+        memory without adding tokens to the hit, so the score is multiplied by saved / (saved +
+        checkpoint_pages), where `saved` counts the pages of prefill that a hit saves. No run scores
+        lower than a run that follows it in the prompt, since that one cannot hit without it.
         """
         scores = self._predictor.log_scores(
             self._features.take(slots, 0), self._gaps.take(slots, 0)
@@ -257,10 +298,21 @@ class AccessHistory:
         self.log_scores[slots] = np.maximum.accumulate(scores)
 
     def _learn(self) -> None:
-        """Train the predictor on one batch, sampled in favour of recent runs and long runs.
+        """Train the reuse predictor for one step, on `_BATCH_SIZE` past runs that are drawn at
+        random.
 
-        A candidate lies u ** 2 of the way back through the history, for a uniform u. The batch is
-        drawn from the candidates in proportion to the square root of their size.
+        The runs are drawn in two stages:
+
+        1. Draw four times as many candidates as needed, in favour of recent runs. Each candidate is
+        found by taking a uniform random number u between 0 and 1, and counting back u ** 2 * N runs
+        from the newest, where N is the number of runs in the history. Half of the candidates are
+        thus in the newest quarter of the history.
+
+        2. Draw the batch from those candidates, in favour of long runs. A candidate's chance is
+        proportional to the square root of its number of pages.
+
+        Each run is labelled with whether it has been reused, and with its age at that reuse or, if
+        there was none, its current age.
         """
         runs_back = self._random.random(4 * _BATCH_SIZE) ** 2 * min(self.last_run, NUM_RUNS)
         slots = (self.last_run - runs_back.astype(np.int64)) & RING_MASK

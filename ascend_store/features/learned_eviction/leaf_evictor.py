@@ -1,4 +1,8 @@
-"""Finds the lowest-scoring leaf of the prefix tree. A page cannot hit without its parent."""
+"""Chooses the pages that the learned policy evicts: the lowest-scoring leaves of the prefix tree.
+
+A leaf is a page that no other stored page follows. Only leaves are evicted, because a page cannot
+hit without the pages before it.
+"""
 
 from array import array
 from bisect import insort
@@ -17,9 +21,11 @@ _SAMPLE_SIZE = 1024
 _SHORTLIST_SIZE = 32
 _MAX_STALENESS = 16
 _MAX_AWAITED = 32
-"""The most leaves that a save skips because an engine is about to load them.
+"""When a save needs room, eviction passes over at most this many pages on the ground that an engine
+is about to load them.
 
-Every new page skips them again, and a client could look up the whole pool.
+There is a limit because eviction passes over the same pages again for each page that is saved, and
+a client could look up every page in the pool.
 """
 _NUM_SWEEPS = 8
 
@@ -28,7 +34,9 @@ class PageScorer(Protocol):
     """What a `LeafEvictor` needs of the learned policy, which all tenants share."""
 
     runs: NDArray[np.int64]
-    """For each row, the number of the run of pages that it belongs to. A run has one score."""
+    """For each page's row in the page index, the number of the run that the page belongs to. A run
+    is a group of consecutive pages of one request, which all have the same eviction score.
+    """
     version: int
     """A counter that increases whenever the scores change."""
     takes_orphans: bool
@@ -38,38 +46,52 @@ class PageScorer(Protocol):
         """Return the score of a run. The page with the lowest score is evicted first."""
 
     def scores(self, runs: NDArray[np.int64]) -> NDArray[np.float64]:
-        """Return the score of each run."""
+        """Return the current eviction score of each run of pages in `runs`. The lowest score is
+        evicted first.
+        """
 
     def is_awaited(self, row: int) -> bool:
         """Return whether an engine is about to load this page."""
 
     def on_page_added(self, row: int, parent: int) -> None:
-        """Assign a newly added page to its run."""
+        """Record which run, and so which score, the page that has just become evictable in `row`
+        has. `parent` is the row of the page before it in its prompt.
+        """
 
     def on_page_removed(self, row: int) -> None:
-        """Forget a page that has been removed."""
+        """Record that the page in `row` is no longer among the evictable pages."""
 
     def on_page_lost(self, run: int) -> None:
-        """Record that a page of this run was evicted or declined."""
+        """Record that the policy has evicted a page of this run, or has refused to store one. A
+        later miss on the run then counts against the policy in its comparison with LRU.
+        """
 
     def on_save_declined(self) -> None:
-        """Count a new page whose score was too low to evict another page for it."""
+        """Count a save that is refused because the new page scores lower than the pages that would
+        have to be evicted for it.
+        """
 
 
 class PrefixForest:
-    """The parent and child links of all tenants' evictable pages, in columns indexed by row."""
+    """The prefix trees of all tenants' evictable pages. A page's parent is the page before it in
+    its prompt. Each attribute that is an array is indexed by the page's row in the page index.
+    """
 
     def __init__(self, max_pages: int) -> None:
         self.parent, self.num_children, self.leaf_index, self.tenant = (
             column(max_pages + 1, np.int32).data for _ in range(4)
         )
         self.serial = column(max_pages + 1, np.int64).data
-        """The order in which pages were added. A parent newer than its child is a reused row."""
+        """For each page's row, a number that increases with every page that is added. If a page's
+        parent row has a higher number than the page, the parent was removed and its row holds
+        another page.
+        """
         self.num_pages_ever = self.num_tenants_ever = 0
 
 
 class LeafEvictor:
-    """The `TenantEvictor` of the learned policy.
+    """Chooses which of one tenant's pages the learned policy evicts next: the lowest-scoring page
+    that no other stored page follows, called a *leaf*.
 
     Scores change with age, so no heap can keep the leaves in order. Instead it scores a sample of
     about 1,024 leaves, queues the lowest 32, and samples again when the queue is used up or out of
@@ -82,9 +104,14 @@ class LeafEvictor:
         self._runs = scorer.runs.data
         self._leaves = array("i")
         self._queue: list[tuple[float, int, int]] = []
-        """The candidates as (score, run, row), lowest first. An entry may be out of date."""
+        """The next pages to evict, as (score, run number, page's row), with the lowest score first.
+        A page may have been removed or used again since it was queued, so each entry is checked
+        before use.
+        """
         self._max_queued_score = inf
-        """Leaves with a higher score than this were left out of the queue."""
+        """The highest score that the last refill put into `_queue`, or infinity if it queued every
+        leaf. A page that becomes a leaf later is queued only if its score is no higher.
+        """
         self._scores: dict[int, float] = {}
         self._version = self._num_rankings = 0
 
@@ -106,7 +133,9 @@ class LeafEvictor:
             self._leaves.append(row)
 
     def use(self, rows: Rows) -> None:
-        """Do nothing, since `LearnedPolicy.on_lookup` has moved these pages to new runs."""
+        """Ignore a use of these pages. `LearnedPolicy.on_lookup` has already renewed their
+        scores.
+        """
 
     def remove(self, row: int) -> None:
         forest, parent = self._forest, self._parent(row)
@@ -126,10 +155,13 @@ class LeafEvictor:
                     insort(self._queue, (score, run, parent))
 
     def victims(self, parent: int) -> Iterator[int]:
-        """Yield the leaves that score no higher than `parent`, lowest first.
+        """Yield the rows of the pages to evict, lowest score first, to make room for a new page.
+        `parent` is the row of the page before the new one, and its score stands in for the new
+        page's.
 
-        Pages that an engine is about to load come last. If the next leaf scores higher than
-        `parent`, the iterator ends and the save counts as declined.
+        Pages that an engine is about to load are yielded last. If the next candidate scores higher
+        than `parent`, the new page is not worth its room: the iterator ends, and the save counts as
+        declined.
         """
         scorer, forest, runs = self._scorer, self._forest, self._runs
         if parent == NONE and not scorer.takes_orphans:
@@ -179,8 +211,9 @@ class LeafEvictor:
     def walk(self) -> Iterator[int]:
         """Yield every page in roughly ascending order of score, children before their parents.
 
-        Each of several sweeps takes the lowest share of the remaining leaves. A leaf is followed by
-        those of its ancestors whose children have all been yielded.
+        To avoid sorting all pages at once, it makes `_NUM_SWEEPS` passes over the leaves of the
+        prefix tree, and each pass yields about an equal number of the lowest-scoring leaves that
+        remain. A leaf is followed by those of its ancestors whose children have all been yielded.
         """
         scorer, forest, leaves = self._scorer, self._forest, np.array(self._leaves, np.int32)
         num_walked = column(len(scorer.runs), np.int32).data
@@ -201,7 +234,12 @@ class LeafEvictor:
                         num_walked[row] += 1
 
     def _last_resorts(self, skipped: dict[int, None], awaited: list[int]) -> Iterator[int]:
-        """Yield the awaited leaves, and the ancestors of leaves that the caller did not evict."""
+        """Yield the rows of the pages to evict when no ordinary leaf is left.
+
+        These are the leaves in `awaited`, which an engine is about to load, and then inner pages of
+        the prefix tree whose children the caller has all been offered but has kept. `skipped` has
+        the rows of all leaves that were passed over or kept.
+        """
         forest, unyielded = self._forest, set(awaited)
         num_kept: Counter[int] = Counter()
         for row in [*awaited, *(row for row in skipped if row not in unyielded)]:
@@ -214,7 +252,10 @@ class LeafEvictor:
                 row, is_new = parent, True
 
     def _refill_queue(self, skipped: dict[int, None]) -> bool:
-        """Queue the lowest leaves of a new sample. Return whether any of them is not `skipped`."""
+        """Score a new sample of the tenant's leaves, and replace the queue of pages to evict with
+        the lowest-scoring ones. Return whether the queue has any page whose row is not in
+        `skipped`.
+        """
         stride = len(self._leaves) // (_SAMPLE_SIZE + 4 * len(skipped)) + 1
         self._num_rankings += 1
         rows = np.array(self._leaves[self._num_rankings % stride :: stride], np.int32)

@@ -25,19 +25,28 @@ from ascend_store.features.learned_eviction.access_history import (
 from ascend_store.node.memory.index import column
 
 _MIN_TRUST = 1e-3
-"""At this trust the order is LRU's, except that ended conversations are still evicted first."""
+"""The smallest weight that the learned scores can have against LRU's. At this weight pages are
+evicted in LRU's order, except that conversations which are known to have ended are evicted first.
+"""
 _TOLERANCE = 0.003
-"""The deficit, as a share of the requested pages, at which trust reaches its minimum."""
+"""If the policy's hit ratio is this far below that of the simulated LRU cache, the policy falls
+back to LRU entirely. A smaller deficit blends the two.
+"""
 _MAX_CREDIT = 0.02
-"""The cap on the lead, as a share of the requested pages, so old gains cannot hide new losses."""
+"""The policy's lead over LRU in hit ratio is counted only up to this value, so that old gains
+cannot hide new losses.
+"""
 _MIN_WINDOW_LOOKUPS = 512
 _WINDOW_HORIZONS = 4
 _MAX_STEPS = 256
-"""The most runs that the simulated LRU evicts during one lookup."""
+"""The most runs of pages that the simulated LRU cache evicts during one lookup. This bounds the
+time that the simulation adds to a lookup.
+"""
 
 
 class LruComparison:
-    """Simulates LRU on the access history. Sizes are in pages.
+    """Simulates an LRU cache of the node's size on the same lookups, to find out whether the
+    learned policy hits more than LRU would. All sizes are in pages.
 
     LRU holds the latest runs that fill the memory, minus the pages that later requests have moved
     to newer runs. So the simulation needs only the number of the oldest such run, and no table of
@@ -63,14 +72,18 @@ class LruComparison:
         return self.trust == _MIN_TRUST
 
     def open(self, run: int, size: float) -> None:
-        """Add a new run to the simulated cache, as its most recently used."""
+        """Add a new run of `size` pages to the simulated LRU cache, as its most recently used
+        entry.
+        """
         if run - self._oldest == NUM_RUNS:
             self._drop_oldest()
         self._size[run & RING_MASK], self.has_lost_page[run & RING_MASK] = size, False
         self._total_size += size
 
     def grow(self, run: int, size: float) -> None:
-        """Add pages to a run, or subtract them, unless LRU would have evicted that run."""
+        """Change a run's size in the simulated LRU cache by `size` pages, which may be negative. Do
+        nothing if that cache has already evicted the run.
+        """
         if run >= self._oldest:
             size = max(size, -self._size.item(run & RING_MASK))
             self._size[run & RING_MASK] += size
@@ -79,7 +92,12 @@ class LruComparison:
     def compare(
         self, known: list[ChainSpan], num_hit: int, num_requested: int, is_hybrid: bool
     ) -> None:
-        """Update `trust` from a lookup with these known spans, of which `num_hit` pages hit."""
+        """Compare one lookup's real hit with the hit that LRU would have had, and update `trust`,
+        the weight of the learned scores.
+
+        The lookup asked for `num_requested` pages, and `num_hit` of them hit. `known` is the
+        prompt's prefix that earlier requests have used, from `AccessHistory.known_spans`.
+        """
         history, num_known = self._history, sum(num_pages for _, num_pages in known)
         lru_hits = self._lru_hits(known)
         if is_hybrid and lru_hits < num_known:  # LRU would have evicted the checkpoint first.
@@ -101,7 +119,10 @@ class LruComparison:
             self.trust = min(1, max(_MIN_TRUST, 1 + self._lead / (_TOLERANCE * self._requested)))
 
     def _lru_hits(self, known: list[ChainSpan]) -> float:
-        """Evict from the simulated cache down to `capacity`, and return its hits on the spans."""
+        """Return how many pages of a prompt the simulated LRU cache would hit. `known` lists the
+        earlier runs that the prompt's pages belong to. This first evicts runs until the cache fits
+        `capacity`.
+        """
         for _ in range(min(_MAX_STEPS, self._history.last_run - self._oldest)):
             if self._total_size - self._size.item(self._oldest & RING_MASK) < self.capacity:
                 break

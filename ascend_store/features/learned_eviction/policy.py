@@ -1,4 +1,5 @@
-"""The setting `eviction = learned`: assigns each page to a run, and each run a score.
+"""The eviction policy for the setting `eviction = learned`. It groups each request's pages into a
+few *runs* of consecutive pages, gives each run a score, and evicts the lowest score first.
 
 Scores are logarithms of expected hits per lookup. The score of a page whose run has some age is
 
@@ -44,14 +45,22 @@ from ascend_store.protocol.wire import MAX_KEYS
 
 _FORGOTTEN_SCORE = -100.0
 _AWAITED_S = 2.0
-"""How long a hit is protected. An engine repeats its lookup if it has not loaded within 1 s."""
+"""For this long after a lookup, the pages that it hit are evicted only as a last resort, since the
+engine is about to load them. An engine that has not loaded within 1 s repeats its lookup.
+"""
 _SAVE_DECAY = 31 / 32
 _DEFAULT_CHECKPOINT_PAGES = 16.0
-"""The assumed size of a checkpoint in pages, for a model that has no prefix pages."""
+"""The size of a checkpoint, in pages, that the policy assumes if it has no page to compare with, as
+for a model without full-attention layers.
+"""
 
 
 class LearnedPolicy(EvictionPolicy):
-    """The model and the history, which all tenants share. Each tenant has a `LeafEvictor`."""
+    """The eviction policy that predicts from past lookups which pages will be reused.
+
+    All tenants share its predictor and its history of requests. Each tenant has a `LeafEvictor`,
+    which chooses among that tenant's pages by the policy's scores.
+    """
 
     def __init__(self, index: PageIndex, clock: Clock) -> None:
         super().__init__(index, clock)
@@ -60,21 +69,33 @@ class LearnedPolicy(EvictionPolicy):
         self.version = 0
         """A counter that increases whenever the scores change."""
         self.takes_orphans = False
-        """Whether the current save's lookup omitted the parent, so the pages can hit without it."""
+        """Whether the save in progress may store pages whose parent is not in the pool. It may if
+        the request's lookup began at these pages, since a similar lookup can then hit them without
+        the parent.
+        """
         self.runs: Runs = column(index.max_pages + 1, np.int64)
-        """The run of the page in each row."""
+        """For each page's row in the page index, the number of the run that the page belongs to.
+        The run determines the page's eviction score.
+        """
         self.evictable_bytes = 0.0
         self._size_bytes: Any = column(index.max_pages + 1, np.float32).data
         self._awaited_until: NDArray[np.float64] = column(index.max_pages + 1, np.float64)
         self._forest = PrefixForest(index.max_pages)
         self._checkpoint_pages = 0.0
         self._saving_runs: dict[int, int] = {}
-        """The run of each page of the current save, by the first word of its key."""
+        """For the save in progress, maps the first 64 bits of each page's key to the number of the
+        run that the page will join.
+        """
         self._saving_bytes = self._page_bytes = 0
         self._recent_pages, self._recent_bytes = 0.0, 0.0
-        """Decaying sums over recent saves. Their ratio converts the memory's bytes to pages."""
+        """The pages and the bytes of recent saves, as exponentially decaying sums. Their ratio is
+        the mean page size, which converts the memory's size to a number of pages for the simulated
+        LRU cache.
+        """
         self._latest_spans: tuple[tuple[int, ...], tuple[int, ...]] = (), ()
-        """The run numbers and the run lengths of the latest request."""
+        """The runs into which the latest request's pages were split, in the prompt's order: a tuple
+        of the runs' numbers, and a tuple of how many pages each run has.
+        """
         self._num_declined = 0
 
     @property
@@ -156,7 +177,9 @@ class LearnedPolicy(EvictionPolicy):
             history.assign(lookup.checkpoints[-1:], runs.item(-1))
 
     def on_save(self, pages: PageRun, parent: int, parent_bytes: int) -> None:
-        """Choose the run of each page of a save, for `on_page_added` to apply."""
+        """Decide which run each page of a save will join, and so which eviction score it will have.
+        `on_page_added` applies the decision when the page is stored.
+        """
         if not pages.keys:
             return
         history = self.history
@@ -212,9 +235,10 @@ class LearnedPolicy(EvictionPolicy):
         self.version += 1
 
     def demote(self, policy: TenantEvictor, rows: Rows) -> None:
-        """Give these pages the lowest score.
+        """Give the pages in `rows` the lowest score, so that they are evicted first.
 
-        `on_conversation_ended` may have spared them, if they share a run with a long system prompt.
+        `on_conversation_ended` alone is not enough. It lowers the scores of whole runs, and leaves
+        a run alone if it also holds pages of a shared system prompt.
         """
         self.runs[rows] = -NUM_RUNS  # A run this old has the lowest score.
 
@@ -236,17 +260,27 @@ class LearnedPolicy(EvictionPolicy):
             self.lru_comparison.has_lost_page[run & RING_MASK] = True
 
     def on_save_declined(self) -> None:
-        """Count a declined save. Under LRU, a save fails only if its chain exceeds the memory."""
+        """Count a save that was refused because its pages scored too low.
+
+        Nothing is counted while the policy has fallen back to LRU. A save then fails only if its
+        prompt is larger than the memory, which is no decision of the policy's.
+        """
         if not self.lru_comparison.is_lru:
             self._num_declined += 1
 
     def is_awaited(self, row: int) -> bool:
-        """Return whether a recent hit protects this page. Under LRU it is evicted last anyway."""
+        """Return whether a recent lookup hit this page and its engine has yet to load it.
+
+        The result is False while the policy has fallen back to LRU, which evicts such a page last
+        anyway.
+        """
         until: float = self._awaited_until.item(row)
         return until > 0 and not self.lru_comparison.is_lru and until > self.clock()
 
     def scores(self, runs: Runs) -> NDArray[np.float64]:
-        """Return each run's current score. A run that has left the history scores lowest."""
+        """Return the current eviction score of each run of pages in `runs`. A run that is so old
+        that the access history has forgotten it gets `_FORGOTTEN_SCORE`, and so is evicted early.
+        """
         history, slots, trust = self.history, runs & RING_MASK, self.lru_comparison.trust
         ages = np.minimum(history.now - history.opened_at.take(slots), MAX_AGE)
         learned = history.log_scores[slots, AGE_BAND_OF.take(ages)].astype(np.float64)
@@ -256,7 +290,9 @@ class LearnedPolicy(EvictionPolicy):
         return scores
 
     def score(self, run: int) -> float:
-        """Return what `scores` would for one run, without the fixed cost of array operations."""
+        """Return the current eviction score of one run of pages. This is the scalar version of
+        `scores`, which avoids the fixed cost of NumPy's array operations.
+        """
         history, slot, trust = self.history, run & RING_MASK, self.lru_comparison.trust
         if run <= history.last_run - NUM_RUNS:
             return _FORGOTTEN_SCORE
@@ -272,7 +308,9 @@ class LearnedPolicy(EvictionPolicy):
         checkpoint_pages: float,
         has_pages: bool,
     ) -> Runs:
-        """Record a request in the history and in the simulated LRU. Return each key's new run."""
+        """Record a request in the access history and in the simulated LRU cache. For each key of
+        `chain`, return the number of the new run that its page has joined.
+        """
         for run, num_pages in known if has_pages else ():
             self.lru_comparison.grow(run, -num_pages)
         new = self.history.record_request(chain, known, length, checkpoint_pages)

@@ -13,7 +13,9 @@ from ascend_store.protocol.eviction_scores import AGE_BAND_EDGES, AGE_BAND_OF, N
 Floats = NDArray[np.float32]
 
 NO_BAND = NUM_AGE_BANDS
-"""The age band of a gap that is unknown."""
+"""Stands in for the index of an age band when the time between two uses is unknown, as it is for a
+conversation's first turn.
+"""
 
 _BANDS = np.arange(NUM_AGE_BANDS)
 _BAND_STARTS, _BAND_WIDTHS = (
@@ -24,14 +26,20 @@ _NOT_BEFORE = _BANDS[:, None] <= _BANDS
 _BASIS = np.vstack(
     [np.ones(NUM_AGE_BANDS), np.exp(-((_BANDS - _BANDS[::4, None]) ** 2) / 18) / 2]
 ).astype(np.float32)
-"""A constant and overlapping Gaussian bumps over the age bands, one in each row.
+"""The basis functions from which the model builds a curve over the age bands (columns). The first
+row is a constant, and each other row is a Gaussian bump that overlaps its neighbours.
 
 Each input's effect is a weighted sum of these, so that neighbouring bands share their evidence.
 """
 _BAND_OFFSET = np.vstack(
     [NUM_AGE_BANDS + _BANDS - _BANDS[:, None], np.zeros(NUM_AGE_BANDS, np.int64)]
 )
-"""At [g, b], the index of the weight for the offset b - g. It is 0 if g is `NO_BAND`."""
+"""Selects the weight that models a return after about the same gap as before.
+
+If an earlier gap between uses fell into age band g, the weight for a reuse in age band b depends
+only on b - g. The element [g, b] is that weight's index. The row `NO_BAND`, for an unknown gap, is
+all 0.
+"""
 
 _NUM_HIDDEN = 16
 _PRIOR_LOG_HAZARD = -4.0
@@ -39,7 +47,9 @@ _LEARNING_RATE, _WEIGHT_DECAY = 0.008, 0.001
 
 
 class ReusePredictor:
-    """Predicts H[b], the hazard of reuse accumulated over age band b.
+    """Predicts how likely a run of pages is to be reused at each age. Ages are counted in lookups,
+    and are grouped into ranges called *bands*. The output H[b] is the cumulative hazard of reuse in
+    band b.
 
     A run that enters band b without having been reused is reused within that band with probability
     1 - exp(-H[b]). For a run with the features x:
@@ -139,7 +149,10 @@ class ReusePredictor:
         self._tabulate()
 
     def _tabulate(self) -> None:
-        """Precompute the terms of log H that depend on no feature, for each band of a gap."""
+        """Precompute the terms of the predicted log hazard that depend only on the gaps between a
+        run's uses, as tables with a row for each age band of a gap. Call this whenever the weights
+        change.
+        """
         self._by_gap, self._by_mean_gap = self._gap_effects[:, _BAND_OFFSET]
         self._by_gap += self._base + _PRIOR_LOG_HAZARD
 

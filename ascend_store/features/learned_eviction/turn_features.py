@@ -24,9 +24,11 @@ class Turn(NamedTuple):
     """A moving average of log2 of the gaps between the conversation's turns."""
 
     def is_continued_by(self, num_known: int) -> bool:
-        """Return whether a request with `num_known` of this turn's pages is the next turn.
+        """Return whether a new request that repeats the first `num_known` pages of this turn is the
+        next turn of the same conversation.
 
-        It is if the request includes at least half of this turn's unshared pages.
+        The request counts as the next turn if it repeats at least half of the pages that this turn
+        shares with no other conversation.
         """
         return num_known > self.shared and 2 * num_known >= int(self.length) + self.shared
 
@@ -42,7 +44,10 @@ class Turn(NamedTuple):
         return Turn(length, shared, length - num_known, dropped, self.number + 1, 0, mean_log_gap)
 
     def features(self, num_pages: int, num_sharers: int, gap: int) -> list[float]:
-        """Return the `NUM_FEATURES` inputs for one run of this turn, each scaled to about 1.
+        """Return the reuse predictor's `NUM_FEATURES` inputs for one run of this turn's pages, each
+        scaled to a magnitude of about 1. The run has `num_pages` pages, and `gap` is the number of
+        lookups since their previous use (for new pages, since the previous turn), or 0 if there was
+        none.
 
         `num_sharers` is the number of conversations that have used the run's pages, or 0 if the
         pages are new. Features that do not apply to a run are 0:
