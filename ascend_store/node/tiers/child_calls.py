@@ -66,7 +66,9 @@ def take_evicted_keys(backend: LocalBackend) -> bytes:
 
 
 def _run_local_part(backend: LocalBackend, call: TierCall, reply: TierReply) -> None:
-    """Carry out what only a local backend can do: a scan, and an update of eviction scores."""
+    """Carry out the parts of a call that only the disk supports, and add their results to `reply`.
+    These are listing the stored pages, and updating the pages' eviction scores.
+    """
     if call.op is TierOp.SCAN:
         entries = ((name, page_io.page_key(name), size) for name, size in backend.scan(call.after))
         pages = ((name, key, size) for name, key, size in entries if key)

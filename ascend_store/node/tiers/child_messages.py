@@ -19,26 +19,35 @@ class TierOp(Enum):
 
     EXISTS = auto()
     PEEK = auto()
-    """Like `EXISTS`, but it does not refresh the pages' eviction order if the store allows that."""
+    """Check which pages the tier has, as `EXISTS` does, but without counting as a use in the tier's
+    eviction order. A backend that has no such query counts it as a use all the same.
+    """
     PUT = auto()
     GET = auto()
     REMOVE = auto()
     LIST = auto()
-    """Merge entries into the layout directory whose key is given, and read the directory back."""
+    """Add entries to the tier's list of the layouts in which one model's pages are stored, and read
+    the merged list back. The call's `keys` is the key of that list, the *layout directory*.
+    """
     SLOTS = auto()
-    """Run a call on the table that holds the roster."""
+    """Read or write the backend's table of the nodes that use it (the *roster*), as the call's
+    `slot_call` specifies.
+    """
     PROBE = auto()
-    """Write a test value and read it back."""
+    """Check that the tier can store data, by writing a test value and reading it back."""
     SCAN = auto()
-    """List some pages of a `LocalBackend`."""
+    """List up to `count` of the pages that the disk holds, with each page's name, key and size."""
 
 
 LANES = dict.fromkeys(TierOp, 1) | {TierOp.EXISTS: 2, TierOp.PEEK: 2, TierOp.PUT: 2, TierOp.GET: 4}
-"""How many calls of each kind run at once. A call never waits for a call of another kind."""
+"""For each kind of call, how many threads a tier's child process has to run such calls. Each kind
+has its own threads, so a call never waits for a call of another kind.
+"""
 
 
 class StartTier(Message, kw_only=True):
-    """The node's first message. It carries the descriptor of the node's memory.
+    """The first message that a node sends to a tier's child process. The file descriptor of the
+    node's shared memory is passed along with it.
 
     If `lend_bytes` is set, there is no descriptor, and the child contributes a segment of that size
     to the backend instead of serving calls.
@@ -51,28 +60,40 @@ class StartTier(Message, kw_only=True):
 
 
 class TierCall(Message, kw_only=True):
-    """An operation on some pages. It covers the shards that have a size in `shape`."""
+    """The node's request that a tier's child process carry out one operation, usually on the pages
+    in `keys`. Only those shards of each page whose size in `shape` is not 0 are affected.
+    """
 
     op: TierOp
     keys: bytes = bytes(KEY_BYTES)
     shape: PageShape = PageShape(())
     offsets: Sequence[int] = ()
     saved_at: Sequence[float] = ()
-    """For a put: when each page was saved, in Unix seconds."""
+    """For a `PUT`, the Unix time at which an engine saved each page. The tier stores it with the
+    page.
+    """
     saved_since: float = -inf
-    """For a get: a page that was saved before this time has expired."""
+    """For a `GET`, the Unix time before which a page must not have been saved. An older page is not
+    served, and its result is `EXPIRED`.
+    """
     scores: EvictionScores | None = None
-    """The pages' eviction scores, for a `LocalBackend`."""
+    """The eviction policy's scores for the pages in `keys`. They are sent only to the disk, which
+    uses them to choose the pages that it evicts.
+    """
     layout_entries: tuple[tuple[LayoutEntry, int], ...] = ()
     superseded: tuple[LayoutEntry, ...] = ()
     slot_call: SlotCall = SlotCall()
     after: str = ""
     count: int = 0
-    """For a scan: how many pages to list, starting after the page named `after`."""
+    """For a `SCAN`, how many pages to list. The list starts after the page whose name is
+    `after`.
+    """
 
 
 class TierState(Message, kw_only=True):
-    """The child sends this once it is connected, and whenever its backend's status changes."""
+    """The counters from `Backend.status()`, which a tier's child process sends to the node once it
+    has connected, and again whenever they change.
+    """
 
     figures: dict[str, int]
 
@@ -81,17 +102,26 @@ class TierReply(Message, kw_only=True):
     """The result of the `TierCall` with the same id."""
 
     results: bytes
-    """A `Result` for each page. `WRONG_SIZE` stands for any value that is not intact."""
+    """One byte for each page of the call, which holds that page's `Result`. `WRONG_SIZE` stands for
+    any stored value that is corrupt, whatever its size.
+    """
     tainted: bool = False
-    """Whether the library may still write to the memory of the pages that are not `OK`."""
+    """Whether the backend's client library may still write into the node's memory for the pages
+    whose result is not `OK`. If so, the node must not reuse that memory until the child process has
+    exited.
+    """
     layout_entries: tuple[tuple[LayoutEntry, int], ...] = ()
     records: Records | None = None
     refusal: str = ""
-    """Why a put found the store `FULL`, if the client knows, or why a probe or scan failed."""
+    """An error message. After a `PUT`, it explains why the tier was `FULL`, if the backend gave a
+    reason. After a `PROBE` or a `SCAN`, it explains why that call failed.
+    """
     saved_at: Sequence[float] = ()
-    """For a get: when each page was saved."""
+    """After a `GET`, the Unix time at which an engine originally saved each page."""
     pages: Sequence[tuple[str, bytes, int]] = ()
-    """For a scan: each page's name, key and size."""
+    """After a `SCAN`, a tuple for each listed page: its name on the disk, its key, and its size in
+    bytes.
+    """
 
 
 class DiskEvicted(Message, kw_only=True):

@@ -21,7 +21,9 @@ from ascend_store.rules.model import RuleObserver, Rules
 from ascend_store.storage.layout_directory import NUM_SLOTS, DirectoryEntries, OnEntries
 
 _STALLED_S = 1.0
-"""A rank whose oldest request has been pending for this long is used only as a last resort."""
+"""A rank counts as stalled once it has left a request from the node unanswered for this long. The
+node sends it further requests only if no other rank can take them.
+"""
 _MAX_PENDING_REQUESTS = 64
 _MAX_NAMESPACES = 1024
 _INTERNAL_FIELDS = ("id", "takes_slot_calls")
@@ -38,7 +40,11 @@ class _Rank:
 
 
 class DirectRankRegistry(RuleObserver):
-    """Tracks each rank's status, sends it the maximum ages, and routes proxy requests."""
+    """Tracks the ranks that are connected to the node and use direct transfer.
+
+    It stores each rank's latest status, and sends every rank the maximum age of pages. It also
+    chooses a rank to read or write the backend's metadata on the node's behalf (a *proxy request*).
+    """
 
     def __init__(self, rules: Rules, clock: Callable[[], float]) -> None:
         self._rules = rules
@@ -58,14 +64,18 @@ class DirectRankRegistry(RuleObserver):
         send: Callable[[wire.Reply], None],
         status: wire.DirectRankStatus,
     ) -> None:
-        """Record a rank's status. A rank that is new is sent the maximum ages."""
+        """Store the status that a rank has reported. On its first report, send the rank each
+        namespace's maximum age, so that it can refuse to load expired pages.
+        """
         if client not in self._ranks:
             send(self._max_age_update())
         rank = self._ranks.setdefault(client, _Rank(pid, send, status, PendingCalls(self._ids)))
         rank.status = status
 
     def disconnect(self, client: Hashable) -> None:
-        """Forget a rank, and fail the proxy requests that it has not answered."""
+        """Forget a rank whose connection has closed. Each request that the node sent it and that is
+        still unanswered gets an error as its reply.
+        """
         if (rank := self._ranks.pop(client, None)) is not None:
             for on_reply in rank.pending.pop_all():
                 on_reply(wire.ProxyReply(error="the rank disconnected before it replied"))
@@ -82,17 +92,23 @@ class DirectRankRegistry(RuleObserver):
 
     @property
     def can_exchange(self) -> bool:
-        """Whether a rank can take a proxy request without delay."""
+        """Whether some rank is ready to read or write the backend's metadata for the node at once:
+        it reaches the backend, and has not stalled on an earlier request.
+        """
         return self._choose_rank() is not None
 
     @property
     def can_be_asked(self) -> bool:
-        """Whether a rank can take a proxy request, if need be behind one that has stalled."""
+        """Whether some rank can be sent a request to read or write the backend's metadata for the
+        node. Unlike `can_exchange`, this includes a rank that has stalled on an earlier request.
+        """
         return self._choose_rank(allow_stalled=True) is not None
 
     @property
     def can_run_slot_calls(self) -> bool:
-        """Whether a rank can take a call on the roster's table without delay."""
+        """Whether some rank is ready to read or write, for the node, the backend's table of the
+        nodes that use it (the roster).
+        """
         return self._choose_rank(for_slots=True) is not None
 
     def set_valid_since(self, namespace: str, unix_time: float) -> None:
@@ -112,7 +128,11 @@ class DirectRankRegistry(RuleObserver):
         on_entries: OnEntries,
         superseded: Sequence[LayoutEntry] = (),
     ) -> None:
-        """Have a rank do what `TierClient.exchange` does. This needs `can_be_asked`."""
+        """Have a rank merge the entries `ours` into the backend's layout directory under `key`, and
+        read that directory back. Call this only if `can_be_asked` is true.
+
+        `on_entries` receives the directory's entries, or None if the call fails.
+        """
         request = wire.ProxyLayoutExchange(
             directory=key, layout_entries=(*ours.items(),), superseded=(*superseded,)
         )
@@ -121,14 +141,19 @@ class DirectRankRegistry(RuleObserver):
         )
 
     def run_slot_call(self, call: SlotCall, on_records: OnRecords) -> None:
-        """Have a rank do what `TierClient.run_slot_call` does. This needs `can_run_slot_calls`."""
+        """Have a rank read or write the backend's table of the nodes that use it (the roster). Call
+        this only if `can_run_slot_calls` is true.
+
+        `on_records` receives the records that were read, or None if the call fails.
+        """
         request = wire.ProxySlotCall(call=call)
         self.send_proxy_request(
             request, lambda reply: on_records(None if reply.error else reply.records)
         )
 
     def send_proxy_request(self, request: wire.ProxyRequest, on_reply: OnProxyReply) -> None:
-        """Send a proxy request to the least busy rank. This needs `can_be_asked`.
+        """Ask the least busy rank to access the backend on the node's behalf. Call this only if
+        `can_be_asked` is true.
 
         `on_reply` is called once, when the rank replies or disconnects. There is no deadline.
         """
@@ -166,7 +191,9 @@ class DirectRankRegistry(RuleObserver):
         ]
 
     def _max_age_update(self) -> wire.MaxAgeUpdate:
-        """Return the maximum ages as a message. A rank checks each fetched page's age."""
+        """Return the message that gives the ranks each namespace's maximum age, and the time before
+        which its pages are invalid. A rank needs these because it loads pages without the node.
+        """
         return wire.MaxAgeUpdate(max_age_s=self._rules.max_ages_s(), valid_since=self._valid_since)
 
     def _send_max_ages(self) -> None:
@@ -179,7 +206,12 @@ class DirectRankRegistry(RuleObserver):
         return [rank.status for rank in self._ranks.values() if rank.status.engine == engine]
 
     def _choose_rank(self, allow_stalled: bool = False, for_slots: bool = False) -> _Rank | None:
-        """Return the least busy rank that can take a proxy request, or None."""
+        """Return the rank with the fewest unanswered requests among those that can access the
+        backend on the node's behalf, or None if none can.
+
+        `allow_stalled` includes ranks that are slow to reply. `for_slots` requires a rank that
+        supports calls on the roster's table.
+        """
         since = -inf if allow_stalled else self._clock() - _STALLED_S
         candidates = [
             rank

@@ -55,7 +55,9 @@ class Fetcher:
         return pages.keys[:KEY_BYTES] in self._in_flight
 
     def fetch(self, pages: PageRun) -> Reason:
-        """Start to fetch `pages` for a load that waits for the first page, if a call can be sent.
+        """Start to fetch the leading pages of `pages` into memory, for a load that is waiting for
+        the first of them. If the tier has too many calls in flight, nothing is sent, and the caller
+        must try again.
 
         Return the miss reason to report if that page does not arrive by the load's deadline. Raise
         `PoolError` if the page cannot be fetched at all.
@@ -119,7 +121,10 @@ class Fetcher:
         raise PoolError(tier_clients[0].down_reason if tier_clients else Reason.EVICTED)
 
     def _start_get(self, tier_client: TierClient, pages: PageRun, count: int, urgent: bool) -> bool:
-        """Request up to `count` leading pages. Return False if no memory could be allocated."""
+        """Allocate memory for up to `count` leading pages of `pages`, and send the tier a `GET` for
+        them. Return False if no memory could be allocated. `urgent` means that a load is already
+        waiting.
+        """
         if tiers := pages.tiers[:count]:  # Stop at the first page that was found in another tier.
             count = len(tiers) - len(tiers.lstrip(tiers[:1]))
         rows = self._memory.allocate_for_fetch(pages.sliced(0, count), urgent)
@@ -128,7 +133,8 @@ class Fetcher:
         return bool(len(rows))
 
     def _send_get(self, tier_client: TierClient, run: PageRun, rows: Rows, reason: Reason) -> None:
-        """Send a `GET` that reads the leading pages of `run` into `rows`.
+        """Send the tier a `GET` for the first `len(rows)` pages of `run`. `rows` has the rows, in
+        the memory tier's index, that have been allocated to receive those pages.
 
         `reason` is the miss reason for a page that the tier does not have.
         """
@@ -155,9 +161,12 @@ class Fetcher:
         reply: TierReply,
         when_safe: Callable[[Action], None],
     ) -> None:
-        """Commit the pages that arrived. Retry each other page in a farther tier, or fail it.
+        """Handle the reply to a `GET`. Make the pages that arrived readable in memory. Request each
+        other page from the next farther tier, or record that its fetch has failed if that is not
+        possible.
 
-        `losses` has the miss reason for each result that means that the tier's copy is unusable.
+        `missing_reason` is the miss reason for a page that the tier does not have. `losses` maps
+        each `Result` that means an unusable copy, such as `EXPIRED`, to the miss reason for it.
         """
         results, pages = reply.results, run.sliced(0, len(rows))
         keys, codes = split_keys(pages.keys), np.frombuffer(results, np.uint8)
@@ -197,7 +206,8 @@ class Fetcher:
                 self._failed[keys[i]] = (reason, self._clock() + _FAILURE_TTL_S)
 
     def _remove_expired(self, tier_client: TierClient, rest: PageRun, reason: Reason) -> None:
-        """Remove from the tier the pages of a run that follow an expired page.
+        """Remove from the tier the pages in `rest`, which follow an expired page in the same
+        prompt.
 
         A lookup cannot see a page's age. If these pages stayed, each later load would fail at the
         next expired page. The engine is about to recompute them anyway.

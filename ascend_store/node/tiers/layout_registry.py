@@ -20,30 +20,43 @@ from ascend_store.storage.layout_directory import NUM_SLOTS, DirectoryEntries, l
 
 _MAX_DIRECTORIES = 1024
 FRESH_S = 1.0
-"""How long an exchange stays fresh. Another node's new layout may be unknown here for this long."""
+"""How long the node uses its copy of a tier's list of layouts before it syncs that list again. A
+layout that another node has added may therefore be unknown here for this long.
+"""
 _IN_USE_S = 3600
 """A layout counts as in use for this long after an engine's last lookup with it."""
 
 
 @dataclass(eq=False)
 class LayoutDirectory:
-    """This node's copy of one model's layout directory, and when it was synced with each tier."""
+    """This node's copy of the list of layouts in which one model's pages are stored. Each lower
+    tier stores such a list too, and this class also records when the copy was last synced with
+    each.
+    """
 
     key: bytes
     layout_entries: DirectoryEntries = field(default_factory=dict)
-    """Each layout, with the Unix time at which an engine last used it."""
+    """Maps each known layout of the model to the Unix time at which an engine last used it."""
     exchanged_at: dict[TierClient, float] = field(default_factory=dict)
-    """When the last exchange ended that covered all of this node's entries."""
+    """For each tier, when the node last finished a sync that left none of this copy's layouts
+    unsent to that tier. Adding a new layout clears these times.
+    """
     read_at: dict[TierClient, float] = field(default_factory=dict)
-    """When the tier's directory was last read successfully."""
+    """For each tier, when the node last read that tier's list of layouts successfully."""
     background_started_at: dict[TierClient, float] = field(default_factory=dict)
-    """When the last background exchange began. The directory stays stale until that one ends."""
+    """For each tier, when `LayoutRegistry.tick` last began to sync the list of layouts with it.
+    This keeps `tick` from starting another sync at once, while the first is still in flight.
+    """
     has_unrecorded_pages: bool | None = None
-    """Whether the backend has this model's pages from before epoch 0 had a record, or None if that
-    has not been checked. See `LayoutRegistry.look_for_unrecorded_pages`."""
+    """Whether the backend has pages of this model from the first release of ascend_store, which
+    wrote no epoch record for a namespace that had never been invalidated. It is None until
+    `LayoutRegistry.look_for_unrecorded_pages` has checked.
+    """
 
     def learn(self, layout_entries: DirectoryEntries) -> None:
-        """Merge entries into the directory. If it is full, drop the least recently used ones."""
+        """Add layouts, each with the time of its last use, to this copy of the model's list of
+        layouts. If the list is full, drop the least recently used layouts.
+        """
         for entry, seen_at in layout_entries.items():
             self.layout_entries[entry] = max(seen_at, self.layout_entries.get(entry, 0))
         while len(self.layout_entries) >= NUM_SLOTS:
@@ -72,7 +85,9 @@ class LayoutDirectory:
 
 
 class LayoutRegistry:
-    """Caches the layout directories of the most recently used models, and runs their exchanges."""
+    """Caches, for each recently used model, the list of layouts in which its pages are stored (its
+    `LayoutDirectory`). It keeps those lists in sync with the copies in the lower tiers.
+    """
 
     def __init__(
         self,
@@ -85,10 +100,15 @@ class LayoutRegistry:
         self._tier_clients, self._ranks, self._clock = tier_clients, ranks, clock
         self._by_key: dict[bytes, LayoutDirectory] = {}
         self._to_write: dict[tuple[bytes, TierClient], LayoutDirectory] = {}
-        """The directories that have been used since they were last written to a tier."""
+        """The layout directories that must be written to a tier, by (directory's key, tier). A
+        directory is added whenever an engine uses it, since that changes a layout's time of last
+        use.
+        """
 
     def get(self, key: bytes) -> LayoutDirectory:
-        """Return the directory with this key, without adding a layout or scheduling a write."""
+        """Return this node's copy of the layout directory with this key, which is empty if it was
+        not cached. Unlike `use`, this adds no layout and schedules no write to the tiers.
+        """
         directory = LayoutDirectory(key, has_unrecorded_pages=None if key else False)
         if key:
             directory = self._by_key[key] = self._by_key.pop(key, directory)
@@ -99,7 +119,9 @@ class LayoutRegistry:
         return directory
 
     def use(self, key: bytes, entry: LayoutEntry) -> LayoutDirectory:
-        """Record that an engine uses a layout, schedule a write, and return the directory."""
+        """Record in the layout directory with this key that an engine is using the layout `entry`.
+        Schedule a write of that directory to every lower tier, and return the directory.
+        """
         directory = self.get(key)
         if key:
             if entry not in directory.layout_entries:
@@ -110,13 +132,18 @@ class LayoutRegistry:
         return directory
 
     def is_stale(self, directory: LayoutDirectory, tier_client: TierClient) -> bool:
-        """Return whether an exchange with a tier is both due and possible."""
+        """Return whether the node should sync this layout directory with the tier. It should if the
+        last sync is older than `FRESH_S`, and either the node or a rank can access the tier's data.
+        """
         last = directory.exchanged_at.get(tier_client, -inf)
         is_reachable = tier_client.moves_data or self._ranks.can_exchange
         return bool(directory.key) and is_reachable and self._clock() > last + FRESH_S
 
     def is_unread(self, directory: LayoutDirectory, tier_client: TierClient) -> bool:
-        """Return whether the directory is stale, and has not even been read within `FRESH_S`."""
+        """Return whether the node should read this layout directory from the tier. This is
+        `is_stale` for a search that must not write: a read within the last `FRESH_S` is enough to
+        make it False.
+        """
         last = directory.read_at.get(tier_client, -inf)
         return self.is_stale(directory, tier_client) and self._clock() > last + FRESH_S
 
@@ -129,11 +156,14 @@ class LayoutRegistry:
     def look_for_unrecorded_pages(
         self, directory: LayoutDirectory, tier_client: TierClient, on_done: Callable[[], None]
     ) -> None:
-        """Set `has_unrecorded_pages` from the first release's directory, and adopt its layouts.
+        """Check whether the backend has pages of this model that the first release of ascend_store
+        saved. Store the result in `directory.has_unrecorded_pages`, add the layouts of those pages
+        to `directory`, and call `on_done`.
 
-        That release wrote no epoch record until a namespace was invalidated. No later release
-        writes a directory under that key in the backend. An entry in it therefore distinguishes
-        pages that never had a record from pages whose record was lost.
+        That release wrote no epoch record until a namespace was invalidated. It also stored its
+        layout directory under a backend key that no later release writes. An entry under that key
+        therefore distinguishes pages that never had an epoch record from pages whose record was
+        lost.
         """
 
         def on_entries(layout_entries: DirectoryEntries | None) -> None:
@@ -148,7 +178,10 @@ class LayoutRegistry:
     def exchange(
         self, directory: LayoutDirectory, tier_client: TierClient, on_done: Callable[[], None]
     ) -> None:
-        """Write this node's entries to a tier, merge the tier's entries, and call `on_done`."""
+        """Sync a layout directory with a tier: write the layouts that this node knows to the tier's
+        copy, and add the layouts of that copy to `directory`. Call `on_done` afterwards, even on
+        failure.
+        """
         # While a disk is scanning its files, a slot that is taken could appear to be free.
         may_write = tier_client.knows_its_keys
         ours = dict(directory.layout_entries) if may_write else {}
@@ -157,7 +190,9 @@ class LayoutRegistry:
         self._exchange(directory, tier_client, ours, on_done)
 
     def tick(self) -> None:
-        """Start the background exchanges that are due."""
+        """Start to sync each layout directory that an engine has used with the lower tiers, at most
+        once in `FRESH_S` for each directory and tier.
+        """
         for (_, tier_client), directory in list(self._to_write.items()):
             is_due = (
                 self._clock() > directory.background_started_at.get(tier_client, -inf) + FRESH_S
@@ -187,7 +222,12 @@ class LayoutRegistry:
         on_done: Callable[[], None],
         theirs: DirectoryEntries | None,
     ) -> None:
-        """Merge the entries that a tier returned. `theirs` is None if the call failed."""
+        """Finish the sync of a layout directory with a tier. `ours` has the layouts that the node
+        sent, and `theirs` has those that the tier returned, or is None if the call failed.
+
+        The returned layouts are added to `directory`. If the tier still lacks one of `ours`,
+        another write is scheduled.
+        """
         if theirs is not None:
             directory.read_at[tier_client] = self._clock()
         theirs = theirs or {}

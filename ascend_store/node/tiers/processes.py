@@ -35,9 +35,11 @@ class NodeConfig(NamedTuple):
     settings: Settings
     drivers: dict[Tier, Driver]
     num_local_ranks: int
-    """The ranks of the engine that started the node. A backend's config gives memory per rank."""
+    """How many ranks the engine that started this node has on this host. A backend's config file
+    gives the memory to contribute per rank, so that amount is multiplied by this number.
+    """
     node_id: str
-    """The id that is stored in the node's state folder."""
+    """The node's unique id. It is stored in the node's state folder, so it survives a restart."""
 
     @property
     def identity(self) -> NodeIdentity:
@@ -95,7 +97,9 @@ class TierProcesses:
         return host_memory.free_memory() - (self._memory.size_bytes - self._memory.ready_bytes)
 
     def tick(self) -> None:
-        """Start each segment owner's process that is due to start."""
+        """Start or restart the child process that contributes host memory to the backend, if it is
+        not running and its next attempt is due.
+        """
         for owner in self._segment_owners:
             owner.tick()
 
@@ -120,7 +124,8 @@ class TierProcesses:
         return status
 
     def flush(self, node: Node) -> Iterator[None]:
-        """Write the pages that the lower tiers lack, for at most the grace period.
+        """At shutdown, write to the lower tiers the pages in memory that they do not have yet. Give
+        up after the time in the setting `grace_period`.
 
         The caller runs the event loop at each yield.
         """
@@ -150,7 +155,9 @@ class TierProcesses:
                 yield
 
     def _finish_records(self, node: Node) -> Iterator[None]:
-        """Yield until the last epoch records and this node's departure are written."""
+        """At shutdown, yield until the node has written its pending epoch records and its last
+        change to the backend's roster of nodes, or for at most `_CLOSE_S`.
+        """
         tier_lookups, deadline = node.tier_lookups, self._clock() + _CLOSE_S
         roster = tier_lookups.roster
         while self._clock() < deadline and (

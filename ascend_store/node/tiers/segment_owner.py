@@ -19,7 +19,9 @@ _ATTEMPT_INTERVAL_S = 5.0
 
 
 class SegmentOwner:
-    """Contributes the segment once the backend is connected and the host has enough free memory."""
+    """Runs the child process that contributes a segment of this host's memory to the backend. It
+    starts that process once the backend is connected and the host has enough free memory.
+    """
 
     def __init__(
         self,
@@ -31,7 +33,7 @@ class SegmentOwner:
     ) -> None:
         self.size_bytes = size_bytes
         self.lent_bytes = 0
-        """How much of the segment the backend has accepted."""
+        """How many bytes of host memory the backend has accepted from this node so far."""
         self._tier_client = tier_client
         self._free_bytes = free_bytes
         self._clock = clock
@@ -47,11 +49,15 @@ class SegmentOwner:
 
     @property
     def error(self) -> str:
-        """Why the segment is not contributed, or an empty string."""
+        """Why this host contributes no memory to the backend, or an empty string if there is no
+        error.
+        """
         return self._log.error
 
     def tick(self) -> None:
-        """Start the process if it is not running and an attempt is due."""
+        """Start the child process that contributes memory to the backend, unless it is running or
+        the last attempt was too recent. If the host has too little free memory, log that instead.
+        """
         if self._process.is_running or not self._tier_client.is_connected:
             return
         now = self._clock()
@@ -65,7 +71,9 @@ class SegmentOwner:
             self._process.start_if_due()
 
     def close(self, timeout_s: float) -> None:
-        """End the process, which has `timeout_s` to take its segment out of the backend."""
+        """End the child process that contributes memory. It has `timeout_s` to withdraw that memory
+        from the backend before it is killed.
+        """
         self._process.stop(timeout_s)
 
     def _on_state(self, state: TierState) -> None:

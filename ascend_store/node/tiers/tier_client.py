@@ -35,7 +35,9 @@ from ascend_store.utils.histogram import Histogram
 logger = logging.getLogger(__name__)
 
 CALL_BYTES = {TierOp.GET: GET_BYTES, TierOp.PUT: PUT_BYTES}
-"""The most bytes that one call moves, unless a single page is larger."""
+"""The most bytes that one `GET` or `PUT` call to a tier may move. A page that is larger than this
+gets a call of its own.
+"""
 
 # A call's timeout grows with its size at these rates, so that a slow tier is not declared down.
 _SLOWEST_BYTES_PER_S = 4 << 20
@@ -48,9 +50,14 @@ _SCORED_OPS = (TierOp.EXISTS, TierOp.PUT, TierOp.GET)
 
 Action = Callable[[], None]
 WhenSafe = Callable[[Action], None]
-"""Runs an action once nothing can still write to the memory of a call's pages that are not `OK`."""
+"""A function that accompanies a tier's reply, and that takes an action such as freeing the call's
+memory. It runs the action at once, unless the backend's library may still write to that memory. In
+that case it runs the action after the tier's child process has exited.
+"""
 OnDone = Callable[[bytes, WhenSafe], None]
-"""Receives a `Result` for each page of a call."""
+"""The callback for a finished call to a tier. It receives one `Result` byte for each page, and a
+`WhenSafe` through which it must free the memory of any page that failed.
+"""
 OnReply = Callable[[TierReply, WhenSafe], None]
 GetScores = Callable[[bytes], EvictionScores | None]
 """Returns the eviction scores of the pages with the given keys."""
@@ -73,7 +80,9 @@ class _Child:
     pending: PendingCalls[_PendingCall]
     connected_at: float | None = None
     retired_bytes: int = 0
-    """Memory of failed gets. The child's library may still write to it, so it is not reused."""
+    """The bytes of the node's memory that were the destination of this child's failed `GET` calls.
+    The backend's library may still write there, so that memory is not reused until the child exits.
+    """
     after_exit: list[Action] = field(default_factory=list)
     is_killed: bool = False
 
@@ -84,9 +93,10 @@ class TierClient:
     When a call times out or the child reports an error, the child is killed and its calls fail.
     The tier is then down until a new child has connected.
 
-    A child that has retired memory is replaced too, since only its exit makes that memory safe.
-    It keeps serving until its successor has connected. Two children may therefore run at once,
-    which is why this class does not use `SupervisedProcess`.
+    A child is also replaced after a failed `GET` whose memory the backend's library may still write
+    to, since only the child's exit makes that memory safe to reuse. Such a child keeps serving
+    until its successor has connected. Two children may therefore run at once, which is why this
+    class does not use `SupervisedProcess`.
     """
 
     def __init__(
@@ -100,22 +110,34 @@ class TierClient:
         moves_data: bool = True,
         eviction_scores: GetScores | None = None,
     ) -> None:
-        """Start the first child. A disk is sent `eviction_scores` with each call on pages."""
+        """Start the tier's first child process.
+
+        `eviction_scores` returns the eviction policy's scores for given keys. If the tier is the
+        disk, each `EXISTS`, `PUT` and `GET` carries those scores, so that the disk can evict by
+        them.
+        """
         self.tier = tier
         self.label = label
         self.moves_data = moves_data
-        """False under direct transfer. The client then only reports which keys the tier has."""
+        """Whether this client can read and write values in the tier. It is False under direct
+        transfer, where the ranks move the data and this client can only check which keys the tier
+        has.
+        """
         self.down_reason = Reason(f"{tier}_down")
         self.late_reason = Reason(f"{tier}_late")
         self.speeds = {op: ThroughputEstimator() for op in TierOp}
         self.latency_s = 0.0
-        """The latency of the last `EXISTS`."""
+        """How long the tier took to answer the latest `EXISTS` call. A lookup that cannot wait that
+        long skips the tier.
+        """
         self.refusal = ""
         """Why the tier refused the last `PUT`, if it did and gave a reason."""
         self.num_unrecorded = 0
         """How many namespaces have an invalidation that is not yet recorded in this tier."""
         self.figures: dict[str, int] = {}
-        """The latest `Backend.status()` of the child."""
+        """The backend's own counters by name, as the child process last reported them from
+        `Backend.status()`.
+        """
         self.counts: Counter[str] = Counter()
         self.latencies: dict[str, Histogram] = defaultdict(Histogram)
         self._spawn = spawn
@@ -139,7 +161,9 @@ class TierClient:
 
     @property
     def accepts_calls(self) -> bool:
-        """Whether calls may be sent. The first child may still be connecting."""
+        """Whether calls may be sent to the tier. This is already true while the first child process
+        is connecting, and calls then wait in that child.
+        """
         return self._serving is not None
 
     @property
@@ -148,12 +172,16 @@ class TierClient:
 
     @property
     def knows_its_keys(self) -> bool:
-        """Whether "missing" can be trusted. It cannot while a disk is still scanning its files."""
+        """Whether a page that the tier reports as missing really is missing. This is False while
+        the tier is not connected, and while a disk is still scanning its files after a start.
+        """
         return self.is_connected and not self.figures.get("scanning")
 
     @property
     def is_busy(self) -> bool:
-        """Whether a call is in flight or a child is being replaced."""
+        """Whether a call to the tier is in flight, or the tier's child process is being
+        replaced.
+        """
         return len(self._children) != 1 or bool(self._children[0].pending)
 
     def subscribe_evictions(self, on_evicted: Callable[[bytes], None]) -> None:
@@ -164,7 +192,9 @@ class TierClient:
         self._eviction_subscribers.append(on_evicted)
 
     def skip_reason(self, wait_s: float) -> Reason | None:
-        """Return why a lookup that can wait `wait_s` should skip this tier, or None."""
+        """Return the miss reason if the tier is down, or is too slow for a lookup that can wait
+        only `wait_s`. Return None if the lookup should query the tier.
+        """
         if not self.accepts_calls:
             return self.down_reason
         latency_s = max(self.latency_s, self.oldest_s(TierOp.EXISTS), self.oldest_s(TierOp.LIST))
@@ -178,7 +208,9 @@ class TierClient:
         return now - min((pending.sent_at for pending in self._in_flight(op)), default=now)
 
     def num_pages_to_send(self, op: TierOp, shape: PageShape) -> int:
-        """Return how many pages the next put or get may have, or 0 if it must wait for another."""
+        """Return how many pages of this shape the next `PUT` or `GET` call may carry. Return 0 if
+        the tier is down, or if so much is in flight that the caller must wait for a call to finish.
+        """
         calls = self._in_flight(op)
         window = min(self.speeds[op].bytes_per_s * WINDOW_S, self._capacity_bytes / 4)
         room = window - sum(pending.size_bytes for pending in calls)
@@ -189,7 +221,12 @@ class TierClient:
     def call(
         self, op: TierOp, keys: bytes, shape: PageShape, offsets: Sequence[int], on_done: OnDone
     ) -> None:
-        """Send a call on some pages, as `send` does. `on_done` receives only the results."""
+        """Send the operation `op` on the pages with these keys to the tier. `offsets` has each
+        page's position in the node's memory, if the operation moves data.
+
+        This is a shorthand for `send`, whose rules apply. `on_done` receives a `Result` for each
+        page in place of the whole reply.
+        """
         call = TierCall(op=op, keys=keys, shape=shape, offsets=list(offsets))
         self.send(call, lambda reply, when_safe: on_done(reply.results, when_safe))
 
@@ -200,7 +237,8 @@ class TierClient:
         on_entries: OnEntries,
         superseded: Sequence[LayoutEntry] = (),
     ) -> None:
-        """Send a call that merges `ours` into a layout directory and reads the directory back.
+        """Add the layouts in `ours` to the tier's list of one model's layouts, which is stored
+        under `key`, and read the merged list back.
 
         `on_entries` receives the directory's entries, or None if the call fails.
         """
@@ -217,7 +255,9 @@ class TierClient:
         self.send(call, on_reply)
 
     def run_slot_call(self, call: SlotCall, on_records: OnRecords) -> None:
-        """Send a call on the roster's table. `on_records` receives None if the call fails."""
+        """Read or write the backend's table of the nodes that use it (the roster). `on_records`
+        receives the records that were read, or None if the call fails.
+        """
         self.send(
             TierCall(op=TierOp.SLOTS, slot_call=call), lambda reply, _: on_records(reply.records)
         )
@@ -246,13 +286,18 @@ class TierClient:
         child.process.send(call)
 
     def memory_is_ready(self, size_bytes: int) -> None:
-        """Let the children use the first `size_bytes` of the node's memory."""
+        """Notify the tier's child processes that the node has initialised the first `size_bytes` of
+        its shared memory. A child delays any call that would touch memory beyond that point.
+        """
         self._ready_bytes = size_bytes
         for child in self._children:
             child.process.send(MemoryReady(size_bytes=size_bytes))
 
     def tick(self) -> None:
-        """Enforce the deadlines, replace children, and probe a tier that is idle."""
+        """Do the client's periodic work. Kill a child process whose connection or call has timed
+        out, and start a new child when one is due. If the tier is idle, send it a dummy `EXISTS`,
+        which measures its latency and detects an outage.
+        """
         now = self._clock()
         for child in list(self._children):
             if child.is_killed:

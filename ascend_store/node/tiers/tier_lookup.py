@@ -28,20 +28,29 @@ from ascend_store.protocol import wire
 Positions = NDArray[np.intp]
 
 _SLOW_TIER_S = 0.003
-"""If a tier's latency is above this, the engine is sent `InProgress`, and does not wait."""
+"""Before a lookup queries a tier whose latency is above this, the node sends the engine
+`InProgress`. The engine's scheduler then stops blocking on the lookup, and collects the result
+later.
+"""
 _FIRST_CHECKPOINTS = 64
-"""How many checkpoints the first round queries. Each further round queries 8 times as many."""
+"""A lookup searches a tier for checkpoints backwards from the end of the prompt. Its first call
+asks for this many, and each further call asks for 8 times as many as the one before.
+"""
 
 _UNKNOWN, _ABSENT, _PRESENT = range(3)
 
 
 class DryRun(NamedTuple):
-    """The options of an operator's search, which changes nothing in any tier."""
+    """The options of a search of the lower tiers that an operator's command makes, such as
+    `locate`. Unlike an engine's lookup, such a search changes nothing in any tier.
+    """
 
     farthest: Tier
-    """The last tier to query."""
+    """The farthest tier that the search queries, in the order memory, disk, backend."""
     in_backend: NDArray[np.uint8]
-    """The backend's cached reply for each position, from this node or another. 0 means unknown."""
+    """For each key of the lookup, whether the backend has it: `_UNKNOWN`, `_ABSENT` or `_PRESENT`.
+    The search fills it in, so that other nodes need not ask again.
+    """
 
 
 class _PageLocations:
@@ -71,10 +80,13 @@ class _PageLocations:
         self._prefix, self._checkpoints = np.split(self.tiers, [len(found.prefix)])
 
     def rounds(self) -> Iterator[Positions]:
-        """Yield the positions to query in one tier. Each round depends on the earlier replies.
+        """Yield the batches of keys to ask one tier about, each as an array of indices into `keys`.
+        The caller must `record` the reply to one batch before it takes the next, which depends on
+        that reply.
 
-        The first round has the absent full pages and the short pages that could end the hit. The
-        second has the short pages that could end the longer hit. The others have checkpoints.
+        The first batch has the full pages that have not been found, and the short pages at which
+        the hit could end so far. The second has the short pages at which it could end, given the
+        full pages that the first batch found. The remaining batches have checkpoints.
         """
         keys_per_page, max_checkpoints = self.request.keys_per_page, len(self._checkpoints)
         if self.request.has_prefix:
@@ -97,19 +109,26 @@ class _PageLocations:
             stop, count = start, 8 * count
 
     def record(self, positions: Positions, tier: Tier, layout: bytes) -> None:
-        """Record that `tier` has the pages at `positions`, stored in `layout`."""
+        """Record that `tier` has the pages whose indices in `keys` are `positions`, and that they
+        are stored in `layout`.
+        """
         if len(positions):
             self.tiers[positions] = tier
             self._layout_indices[positions] = layout_index(self._layouts, layout)
 
     def apply_cached(self, in_backend: NDArray[np.uint8], positions: Positions) -> Positions:
-        """Record the backend's cached replies, and return the positions that have none."""
+        """Reuse what an earlier search learned from the backend about the keys whose indices are
+        `positions`. Record those that `in_backend` marks as present, and return the indices of
+        those that the backend has not been asked about.
+        """
         known = in_backend[positions]
         self.tiers[positions[known == _PRESENT]] = Tier.BACKEND
         return positions.compress(known == _UNKNOWN)
 
     def to_result(self) -> wire.LookupResult:
-        """Write the locations into `found`, and return it."""
+        """Return the lookup's result, which is the memory tier's result `found`, updated in place
+        with the tier and the layout of each page that the search has found.
+        """
         if len(self._layouts) > 1:
             self.found.layouts, self.found.layout_indices = (
                 self._layouts[1:],
@@ -120,7 +139,9 @@ class _PageLocations:
         return self.found
 
     def _absent_short_pages(self) -> Positions:
-        """Return the positions of the short pages that could end a hit and are not yet found."""
+        """Return the indices, in the lookup's keys, of the short pages that no tier has been found
+        to have, and that would extend the hit beyond its last full page.
+        """
         keys_per_page = self.request.keys_per_page
         has_page = self._prefix[keys_per_page - 1 :: keys_per_page] != 0
         positions = short_page_positions(has_page, keys_per_page, len(self._prefix))
@@ -128,7 +149,9 @@ class _PageLocations:
 
 
 def _end_of_found(tiers: NDArray[np.uint8]) -> int:
-    """Return the index after the last page that was found, or 0 if none was."""
+    """Return 1 + the index of the last page that some tier has, or 0 if no tier has any. `tiers`
+    holds a `Tier` for each page that was found, and 0 for each other page.
+    """
     return len(tiers.tobytes().rstrip(b"\0"))
 
 
@@ -137,14 +160,16 @@ class TierSearch:
     """The caller's handle on one search of the lower tiers."""
 
     result: wire.LookupResult | None = None
-    """None until the search has ended."""
+    """The lookup's result, including the pages found in the lower tiers. It is None until the
+    search has ended.
+    """
     waiting_flow: "Iterator[TierSearch] | None" = None
-    """The lookup's generator, which is resumed when the search ends."""
+    """The generator that is handling the lookup, and that is suspended until this search ends."""
 
 
 @dataclass(eq=False)
 class _RunningSearch:
-    """The state of a search that has not ended."""
+    """The state of one lookup's search of the lower tiers, while that search is in progress."""
 
     search: _PageLocations
     handle: TierSearch
@@ -153,17 +178,30 @@ class _RunningSearch:
     deadline: float
     dry_run: DryRun | None
     steps: Iterator[TierClient] = field(default_factory=lambda: iter(()))
-    """The generator of `TierLookups._steps`. The reply to each step's call starts the next step."""
+    """The rest of the search, as the generator that `TierLookups._steps` returned. Advancing it
+    sends one call to a tier, and that call's reply advances it again.
+    """
     timeout_reason: Reason | None = None
-    """The error to report if the deadline passes during the current call."""
+    """The miss reason to report if the lookup's deadline passes before the tier that is being
+    queried has replied.
+    """
     cutoffs: Sequence[str] = ()
-    """The names of the cutoff records of the namespace's models, which are read with its epoch."""
+    """The names of the records that hold a *cutoff* for this namespace's models: the time of an
+    invalidation by model name. The search reads them from each tier, along with the namespace's
+    epoch.
+    """
     ticket: int | None = None
-    """If set, nothing may be served unless the backend's epoch record is read after this ticket."""
+    """Set if this node may have missed an invalidation. It is a sequence number from
+    `EpochRecords.new_ticket`, taken when the search began. The search reports no page unless the
+    namespace's epoch has been read from the backend since then.
+    """
 
 
 class TierLookups:
-    """Runs the searches of the lower tiers. It owns the epoch records and the roster.
+    """Searches the disk and the backend for the pages that a lookup did not find in memory.
+
+    It also owns what keeps invalidated pages from being served: the `EpochRecords`, which sync each
+    namespace's epoch with the tiers, and the `Roster` of the nodes that share the backend.
 
     No search reports a page from a tier before that tier's epoch record has been read.
     """
@@ -195,13 +233,17 @@ class TierLookups:
         self._ranks = ranks
         self._memory, self._tier_clients, self._clock = memory, tier_clients, clock
         self._running: dict[_RunningSearch, None] = {}
-        """An ordered set, so that the order of timeouts does not depend on addresses."""
+        """The searches in progress. This is a dict used as an ordered set, so that searches time
+        out in a reproducible order, which a `set` of objects would not give.
+        """
 
     def __len__(self) -> int:
         return len(self._running)
 
     def run(self, flow: Iterator[TierSearch]) -> None:
-        """Run a lookup's flow. If it yields a search, resume it when that search has ended."""
+        """Advance `flow`, the generator that handles one lookup. If the generator yields a search
+        of the lower tiers, it is advanced again when that search has ended.
+        """
         if (search := next(flow, None)) is not None:
             search.waiting_flow = flow
 
@@ -247,7 +289,8 @@ class TierLookups:
         return running.handle
 
     def leave(self, has_engines: bool) -> None:
-        """End this node's membership at shutdown, so that no invalidation waits for the node.
+        """At shutdown, remove this node from the backend's roster and from the fleet, so that later
+        invalidations do not wait for the node to confirm them.
 
         The node stays a member if pages outlive it, on its disk or in running engines' own caches.
         """
@@ -259,7 +302,9 @@ class TierLookups:
             self._fleet_membership.leave()
 
     def tick(self) -> None:
-        """Start the background exchanges that are due, and end the searches that have timed out."""
+        """Do the periodic work: sync the layout directories, the roster and the epoch records with
+        the tiers where that is due, and end each search whose deadline has passed.
+        """
         self._layout_registry.tick()
         if self.roster is not None:
             self.roster.tick()
@@ -270,7 +315,11 @@ class TierLookups:
             self._finish(running)
 
     def _steps(self, running: _RunningSearch) -> Iterator[TierClient]:
-        """Query the tiers, nearest first. Each step sends one call, and yields the tier called."""
+        """Carry out one search: read the namespace's epoch from the tiers, and then ask the disk
+        and the backend, in that order, for the pages that are still missing.
+
+        The generator yields a tier's client after sending it a call, and is resumed by the reply.
+        """
         request, found = running.search.request, running.search.found
         engine = request.direct_engine
         tiers = [each for each in self._tier_clients if each.moves_data or engine is not None]
@@ -289,7 +338,10 @@ class TierLookups:
             yield from self._query_tier(running, tier_client)
 
     def _read_epochs(self, running: _RunningSearch) -> Iterator[TierClient]:
-        """Read each tier's epoch record, unless this node has a fresh copy of it."""
+        """Read the epoch of the lookup's namespace from each tier, unless this node has read it
+        recently enough, so that the search finds no invalidated page. Yield a tier's client after
+        each call to it.
+        """
         epochs, directory, request = self.epochs, running.directory, running.search.request
         namespace, resume = request.owner.namespace, partial(self._resume, running)
 
@@ -354,7 +406,10 @@ class TierLookups:
                 yield tier_client
 
     def _prepare_call(self, running: _RunningSearch, tier_client: TierClient) -> bool:
-        """Return whether the tier may be called now. If not, put the reason in the result."""
+        """Return whether the search may send its next call to this tier. If it may not, for example
+        because the tier is down or slow, store the miss reason as the `error` of the lookup's
+        result.
+        """
         request = running.search.request
         reason = tier_client.skip_reason(request.wait_s)
         for name in (request.owner.namespace, *running.cutoffs):
@@ -425,7 +480,9 @@ class TierLookups:
 
 
 def _all_missing(found: wire.LookupResult, error: Reason) -> wire.LookupResult:
-    """Return a result with no pages, for a node that may have missed an invalidation."""
+    """Return a copy of the lookup result `found` in which every page is missing, with the miss
+    reason `error`. A node replies with this when it may have missed an invalidation.
+    """
     prefix, checkpoints = bytes(len(found.prefix)), bytes(len(found.checkpoints))
     return wire.LookupResult(
         id=found.id, prefix=prefix, checkpoints=checkpoints, num_seen=0, error=error

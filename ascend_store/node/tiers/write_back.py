@@ -22,15 +22,23 @@ from ascend_store.storage.refusal_log import RefusalLog
 logger = logging.getLogger(__name__)
 
 DISK_SHARE = 0.9
-"""The share of its disk that a node fills when it writes out its whole memory."""
+"""When a node writes the pages in its memory to its disk, as at shutdown, it selects the best pages
+up to this fraction of the disk tier's size.
+"""
 _CHECK_PAGES = 512
 """The most pages in one `EXISTS` or `REMOVE` call."""
 _MAX_LAG_S = 1.0
-"""A tier keeps up as long as it can write its backlog within this time."""
+"""A lower tier counts as keeping up with saves if it can write all its queued pages within this
+time. A save then waits for room, rather than evict a page that has not been written yet.
+"""
 _MAX_REMOVALS = 1 << 14
-"""How many removals may queue for a tier that is down. The tier evicts any others in time."""
+"""The most requests to remove pages that may wait for a tier, as they do while it is down. Beyond
+that the oldest are dropped, and their pages stay until the tier evicts them.
+"""
 _MAX_FAILURES = 3
-"""How often one page's put may fail. The page itself may be what crashes the tier's client."""
+"""The node gives up writing a page to a tier after this many failed attempts, because that page may
+itself be what crashes the tier's client.
+"""
 
 
 class WriteBack:
@@ -54,16 +62,22 @@ class WriteBack:
         self.tier_client = tier_client
         self.counts: Counter[str] = Counter()
         self.backlog_bytes = 0
-        """The size of the pages whose check or put is queued or in flight."""
+        """The total bytes of the pages that wait to be written to the tier, or to be checked for
+        presence there. This includes the pages of calls in flight.
+        """
         self._refusals = RefusalLog(f"the {tier_client.tier} ({tier_client.label})", logger)
         self._memory, self._refresh_s, self._clock = memory, refresh_s, clock
         self._check_at: NDArray[np.float64] = column(memory.max_pages + 1, np.float64)
-        """For each row, the time after which a use triggers a check. Infinite while pending."""
+        """For each page's row, the time after which a hit makes the node check that the tier still
+        has the page. It is infinite while a check or a put is pending.
+        """
         self._failures: NDArray[np.uint8] = column(memory.max_pages + 1, np.uint8)
         self._to_check: deque[PageRun] = deque()
         self._to_put: deque[PageRun] = deque()
         self._to_put_first: deque[PageRun] = deque()
-        """Pages that another node's engine waits for. They are put first, and never shed."""
+        """The pages of P/D transfers that a decode engine on another node is waiting for. They are
+        written before all other pages, and are not dropped when the backlog grows too large.
+        """
         self._to_remove: deque[PageRun] = deque(maxlen=_MAX_REMOVALS)
         self._is_backend = tier_client.tier is Tier.BACKEND
         self._is_checking = self._is_removing = False
@@ -76,7 +90,10 @@ class WriteBack:
 
     @property
     def is_keeping_up(self) -> bool:
-        """Whether the backlog is so short that a save should wait, not evict a pending page."""
+        """Whether the tier has pages left to write, and is expected to finish them within
+        `_MAX_LAG_S`. A save that needs room should then wait, rather than evict a page that has not
+        been written yet.
+        """
         tier_client = self.tier_client
         return (
             tier_client.accepts_calls
@@ -86,16 +103,24 @@ class WriteBack:
         )
 
     def is_pending(self, row: int) -> bool:
-        """Return whether a check or a put of this page is queued or in flight."""
+        """Return whether the page in `row` is waiting to be written to the tier or to be checked
+        for presence there, or is part of such a call in flight.
+        """
         return bool(self._check_at.item(row) == inf)
 
     def on_saved(self, rows: Rows) -> None:
-        """Queue new pages for a put. There is no check, since a store may list a lost value."""
+        """Queue newly saved pages to be written to the tier. The node does not first ask whether
+        the tier has them, because a backend may report a key as present although it has lost the
+        value.
+        """
         self._enqueue(self._to_put, self._memory.pages(rows))
         self._check_at[rows], self._failures[rows] = inf, 0
 
     def prioritize(self, rows: Rows) -> None:
-        """Check these pages in memory before all others, because an engine waits for them."""
+        """Move the pages in `rows` to the front of the write-back, because an engine on another
+        node is waiting for them. The tier is asked whether it has them, and those that it lacks are
+        written.
+        """
         for pages in reversed(list(self._memory.pages(rows))):
             self._to_check.appendleft(pages)
             self.backlog_bytes += _size_bytes(pages)
@@ -106,26 +131,39 @@ class WriteBack:
         self._to_remove.append(pages)
 
     def on_fetched(self, rows: Rows, is_stored: bool) -> None:
-        """Schedule the next check of fetched pages. `is_stored` means that this tier has them."""
+        """Handle pages that have just been fetched into memory from some lower tier.
+
+        If `is_stored`, this tier has the pages, and the node need not check that again for
+        `refresh_s`. Otherwise a check is queued at once, which writes the pages that this tier
+        lacks.
+        """
         self._check_at[rows] = self._clock() + self._refresh_s if is_stored else 0
         if not is_stored:
             self.on_used(rows)
 
     def on_used(self, rows: Rows) -> None:
-        """Queue a check for each of these pages that has had none within `refresh_s`."""
+        """Handle a hit on the pages in `rows`. For each page that has not been checked within
+        `refresh_s`, queue a check that the tier still has it. A page that the tier lacks is then
+        written again.
+        """
         if len(rows := rows[self._check_at[rows] <= self._clock()]):
             self._enqueue(self._to_check, self._memory.pages(rows))
             self._check_at[rows] = inf
 
     def restart_with(self, rows: Rows) -> None:
-        """Drop all queued checks and puts, and queue a check of these pages, in this order."""
+        """Replace all queued checks and writes with the pages in `rows`, in that order. The tier is
+        asked whether it has each page, and those that it lacks are written.
+        """
         for queue in (self._to_check, self._to_put, self._to_put_first):
             self.backlog_bytes -= sum(map(_size_bytes, queue))
             queue.clear()
         self._enqueue(self._to_check, self._memory.pages(rows))
 
     def refresh_in_order(self, rows: Rows) -> None:
-        """Queue checks of these pages in reverse, so that the tier evicts the first page last."""
+        """Make the tier's eviction order match `rows`, which lists the most valuable page first. An
+        `EXISTS` counts as a use of a page, so this queues one for each page, from the last to the
+        first.
+        """
         batches = [rows[at : at + _CHECK_PAGES] for at in range(0, len(rows), _CHECK_PAGES)]
         for batch in reversed(batches):
             self._enqueue(self._to_check, reversed(list(self._memory.pages(batch))))
@@ -186,7 +224,11 @@ class WriteBack:
         self._memory.observers.on_pages_removed(self.tier_client.tier, keys, Reason.EVICTED)
 
     def _enqueue(self, queue: deque[PageRun], runs: Iterable[PageRun]) -> None:
-        """Add pages to a queue. Pages in transit are queued only if another node waits for them."""
+        """Append pages to the queue of checks or of puts, and count them in `backlog_bytes`.
+
+        Pages that are stored only for a P/D transfer (`is_in_transit`) are left out, unless they
+        are to be put and an engine on another node is waiting for them.
+        """
         for pages in runs:
             if queue is self._to_put:
                 pages = self._enqueue_awaited(pages)
@@ -195,7 +237,9 @@ class WriteBack:
                 self.backlog_bytes += _size_bytes(pages)
 
     def _enqueue_awaited(self, pages: PageRun) -> PageRun:
-        """Queue first the pages that another node's engine waits for, and return the others."""
+        """Add to the priority queue of puts those of `pages` that a decode engine on another node
+        is waiting for. Return the remaining pages.
+        """
         holds = self._memory.plugins.holds
         if not self._is_backend or not len(holds):
             return pages
@@ -207,7 +251,9 @@ class WriteBack:
         return _select(pages, ~chosen)
 
     def _on_checked(self, pages: PageRun, results: bytes, _: object) -> None:
-        """Complete the pages that the tier has, and queue a put for the others."""
+        """Handle the reply to an `EXISTS`. End the write-back of the pages that the tier has, and
+        queue the others to be written. If the call failed, queue the check again.
+        """
         self._is_checking = False
         if Result.FAILED in results:
             self._to_check.appendleft(pages)
@@ -219,7 +265,9 @@ class WriteBack:
             self._enqueue(self._to_put, [absent])
 
     def _on_put_done(self, pages: PageRun, results: bytes) -> None:
-        """Complete the pages of a put, or queue them again if they failed and have retries left."""
+        """Handle the reply to a `PUT`. Queue a page again if its write failed and it has attempts
+        left, and end the write-back of every other page.
+        """
         codes, rows = np.frombuffer(results, np.uint8), self._memory.present_in_shape(pages)
         is_stored, is_refused = codes == Result.OK, codes == Result.FULL
         has_failed = ~is_stored & ~is_refused
