@@ -281,7 +281,9 @@ def _target(address: str) -> str:
 
 
 def _local_address(given: File, timeout_s: float) -> tuple[str, int]:
-    """Return the address of the API of the node in a folder, and the id of that node's user."""
+    """Return the admin API's address, and the uid of the user, of the node in the pool folder
+    `given`.
+    """
     folder = load_settings({"dir": given and Path(given)}).dir
     try:
         status = node_control.started_status(folder, timeout_s)

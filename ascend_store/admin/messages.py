@@ -72,15 +72,25 @@ class HandlerReply(Message, kw_only=True):
 
 
 class RulesChanged(Message, kw_only=True):
-    """Carries new rules in either direction. A call's rules are sent before that call's reply."""
+    """Carries new rules from the node to its admin process, or the other way.
+
+    The rules that an admin call has made are sent before that call's reply.
+    """
 
     rules: list[bytes]
     is_current: bool = False
-    """Whether this ends a full set: the node's rules for a new admin process, or the fleet's."""
+    """Whether the receiver has been sent every existing rule, once it has this message.
+
+    The node sets this after sending its rules to a new admin process. The admin process sets it
+    after sending the fleet's rules to the node.
+    """
 
 
 class NodeFaults(Message, kw_only=True):
-    """Reports the node's deleted files that it cannot restore. Any fault fails health probes."""
+    """Tells the admin process which of the node's files were deleted and cannot be restored.
+
+    The health probes fail for as long as `faults` is not empty.
+    """
 
     faults: list[str]
 

@@ -33,7 +33,9 @@ class NodeClient:
         self.rules = RuleStore()
         self.ended = asyncio.Event()
         self.faults: dict[str, list[str]] = {}
-        """Deleted files that cannot be restored, by the process that found them."""
+        """For each process ("node" or "admin"), its reports of files that were deleted and cannot
+        be restored.
+        """
         self._loop = asyncio.get_running_loop()
         self._channel: Channel[ToAdmin] = Channel(sock, msgspec.msgpack.Decoder(ToAdmin))
         self._start: StartAdmin | None = None
@@ -73,7 +75,10 @@ class NodeClient:
         return reply
 
     def update_status(self, is_listening: bool = False, **status: object) -> None:
-        """Add fields to the node's status. Nothing is sent until a call passes `is_listening`."""
+        """Send these fields to the node, which includes them in its status.
+
+        Until some call passes `is_listening=True`, the fields are only collected and not sent.
+        """
         self._status |= status
         self._is_listening |= is_listening
         if self._is_listening:

@@ -52,7 +52,11 @@ class AdminProcessSupervisor:
         handlers: Mapping[str, Handler],
         is_required: bool,
     ) -> None:
-        """Start the admin process. If `is_required`, the node ends if this first start fails."""
+        """Start the admin process.
+
+        With `is_required`, a failure of this first start ends the node. Otherwise the start is
+        retried.
+        """
         self._settings = settings
         self._loop = loop
         self._rules = rules
@@ -75,12 +79,15 @@ class AdminProcessSupervisor:
 
     @property
     def status(self) -> dict[str, Any]:
-        """The admin API's part of the node's status, with the faults of both processes."""
+        """The admin API's fields of the node's status. They include the faults (deleted files that
+        cannot be restored) of both the node and the admin process.
+        """
         faults = [*self._faults, *self._status.get("faults", ())]
         return self._status | {"state_dir": str(self._settings.state_dir), "faults": faults}
 
     def record_rules_in(self, state: StateFolder, earlier: Iterable[pb.Rule]) -> None:
-        """Merge the rules of the node's `earlier` state folders, and start to write the rule files.
+        """Start saving the rules to files in the state folder `state`, after merging the rules
+        `earlier`, which were read from the node's previous state folders.
 
         The node writes the files itself, so they stay up to date while the admin API is down.
         """
@@ -89,7 +96,11 @@ class AdminProcessSupervisor:
         self._handlers["RecordRules"] = self._record_rules
 
     def report_faults(self, faults: list[str]) -> None:
-        """Replace the node's list of faults. Health probes fail for as long as it has any."""
+        """Tell the admin process which of the node's files were deleted and cannot be restored.
+
+        This replaces the previous list. The health probes fail for as long as the list is not
+        empty.
+        """
         if self._recorder and self._recorder.fault:
             faults = [*faults, self._recorder.fault]
         if faults != self._faults:
@@ -99,7 +110,9 @@ class AdminProcessSupervisor:
             self._process.send(NodeFaults(faults=faults))
 
     def tick(self) -> None:
-        """Advance the rule files and the calls in progress, and restart the process when due."""
+        """Write changed rules to their files, advance the admin calls in progress, and restart the
+        admin process if that is due.
+        """
         if self._recorder:
             self._recorder.tick()
         self.runner.advance()

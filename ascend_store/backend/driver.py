@@ -32,7 +32,9 @@ class Driver(ABC):
     notes: tuple[str, ...] = ()
     """One line for each part of the configuration that is accepted and has no effect."""
     memory_bytes = 0
-    """How much memory the product's own configuration contributes to the store for each rank."""
+    """How much memory each rank should contribute to the store, according to the storage product's
+    own configuration, such as Mooncake's JSON file.
+    """
     device_protocol = ""
     """The name of the configured protocol, if that protocol is bound to the device.
 
@@ -76,7 +78,11 @@ class Driver(ABC):
         return self.connect(timeout_s)
 
     def bytes_lent_by_rank(self, wanted_bytes: int) -> int:
-        """Return how much the calling rank can contribute. `connect_in_engine` gets the result."""
+        """Return how many of `wanted_bytes` the calling rank can contribute to the store as a
+        segment.
+
+        The result is passed to `connect_in_engine` as `lend_bytes`.
+        """
         return wanted_bytes
 
     can_lend: ClassVar[bool] = False

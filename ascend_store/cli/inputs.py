@@ -102,7 +102,10 @@ def _is_media(part: Json) -> bool:
 
 
 def _check_separators(listed: str) -> None:
-    """Refuse a list of numbers that splitting would silently turn into another prompt."""
+    """Raise `SettingsError` if a list of token ids has thousands separators or an empty entry.
+
+    Splitting such a list would silently give other tokens than the user meant.
+    """
     grouped = re.search(r'"\d{1,3}(?:[,\s]\d{3})+"', listed)
     if not grouped and re.search("[,;\t]", listed):
         grouped = re.search(r"\b\d{1,3}[^\S\t\n]\d{3}\b", listed)
@@ -121,7 +124,10 @@ def _list_text(name: str, value: str, *keys: str) -> str:
 
 
 def _words(name: str, listed: str, limit: int) -> list[str]:
-    """Split at commas and white space, and stop at the limit, so millions are refused at once."""
+    """Split an option's value at commas and white space.
+
+    Splitting stops at `limit` entries, so that a list of millions is refused quickly.
+    """
     matches = re.finditer(r"[^\s,;]+", listed)
     words = [match[0] for match in islice(matches, limit + 1)]
     if not words:

@@ -67,7 +67,12 @@ class Remote:
         return map(plain, self._client.watch_events(**fields))
 
     def trace(self, node: str, stream_id: str, after: int) -> pb.TraceRequestsResponse:
-        """Return the steps after `after` as protobuf, since there are too many to convert."""
+        """Call `TraceRequests`, and return the steps of a node's trace that follow step number
+        `after`.
+
+        The response stays a protobuf message, since it has too many steps to convert to JSON
+        values.
+        """
         fields = {"node": node, "stream_id": stream_id, "after_sequence": after}
         response: pb.TraceRequestsResponse = self._client.call(_request("TraceRequests", fields))
         return response
@@ -77,7 +82,8 @@ class Remote:
 
 
 def _require_named_node(answer: Json, fields: Json) -> Json:
-    """Return `answer`, or raise if the one node that the request named was not reached.
+    """Return the response `answer`, or raise if the request named one node and that node was not
+    reached.
 
     Otherwise an empty answer would look like that node's own.
     """

@@ -20,7 +20,10 @@ _TEMPLATE_FIELDS = (
     "continue_final_message",
 )
 _NEXT_TURNS = ("a", "\n1")
-"""Two different user turns. The second shows whether the token before a turn can merge with it."""
+"""Two different user messages, which `Tokenizer.chat` appends in turn to an unfinished chat.
+
+The second starts with a newline, in case the template's last token merges with the text after it.
+"""
 
 
 class RenderError(StoreError):
@@ -49,11 +52,13 @@ class Tokenizer:
         return self._tokenize({"prompt": text})
 
     def chat(self, body: Json) -> list[int]:
-        """Return a chat's tokens, or a prefix of later chats if no assistant turn comes next.
+        """Return the tokens of a chat request, as the server's chat template renders it.
 
-        A system prompt alone is such a prefix. The chat template may reject it, or close it with
-        tokens that later chats lack. So it is rendered with two different next turns, and the
-        result is the tokens that both renderings start with.
+        If the chat ends with a user's or a tool's message, it is rendered as it is. Otherwise, as
+        with a system prompt alone, this returns the tokens with which any longer chat would start.
+        The template may reject such a chat, or close it with tokens that longer chats lack. So it
+        is rendered twice, with two different user messages appended, and the result is the common
+        prefix.
         """
         body = {name: body[name] for name in _TEMPLATE_FIELDS if body.get(name) is not None}
         messages = body["messages"]
@@ -75,7 +80,10 @@ class Tokenizer:
         return tokens
 
     def _request(self, path: str, body: Json | None, *keys: str | int) -> Any:
-        """Send `body`, or a GET without one, and return the part of the reply under `keys`."""
+        """POST `body` to the vLLM server, or send a GET if there is no body.
+
+        Return the part of the JSON reply that `keys` lead to, one key for each level of nesting.
+        """
         url, data = self._url + path, json.dumps(body).encode() if body else None
         request = urllib.request.Request(url, data, {"Content-Type": "application/json"})
         if key := os.environ.get("VLLM_API_KEY", "").strip():

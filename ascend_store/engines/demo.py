@@ -20,9 +20,9 @@ _TEXT_TOKENS = 2000
 _ANSWER_TOKENS = 32
 
 Generate = Callable[[list[int], bool], tuple[float, int, list[int]]]
-"""Takes a prompt and whether to use the pool.
+"""A function that runs one request, given the prompt's tokens and whether to use the pool.
 
-Returns the TTFT in seconds, the number of reused tokens, and the answer's tokens.
+It returns the TTFT in seconds, the number of reused tokens, and the answer's tokens.
 """
 
 

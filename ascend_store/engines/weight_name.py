@@ -37,9 +37,11 @@ class WeightName:
         self._pending_version = version
 
     def name_by_next_digest(self) -> bool:
-        """Let the next `check` name the weights by their digest, if the name is unverified.
+        """Let the next `check` name the weights after their digest, unless their name is already
+        settled.
 
-        That is so only for an initial name that no digest is tied to yet. Return whether it was so.
+        Return True if the name was unsettled: it is still the initial name, the live weights have
+        never been hashed, and no version is pending.
         """
         if self._verified is not None or self._pending_version is not None or self.is_private:
             return False

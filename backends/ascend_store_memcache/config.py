@@ -73,7 +73,9 @@ KEYS = {
     *_NOT_NEEDED,
     *(prefix + name for prefix, names in _FORWARDED_KEYS.items() for name in names),
 }
-"""The keys of Memcache 1.3.0. Other `ock.mmc.` and `ubsio.` keys are forwarded to it too."""
+"""The configuration keys that Memcache 1.3.0 has. Any other key that starts with `ock.mmc.` or
+`ubsio.` is passed to the library too.
+"""
 
 _HOST_PROTOCOLS = ("host_rdma", "host_urma", "host_tcp", "host_shm")
 _DEVICE_PROTOCOLS = ("device_rdma", "device_sdma", "device_urma", "device_uboe")
@@ -107,26 +109,34 @@ class MemcacheConfig:
 
     @property
     def unknown_keys(self) -> list[str]:
-        """The `ock.mmc.` keys that 1.3.0 lacks, with suggestions. A later release may have them."""
+        """The configured `ock.mmc.` keys that Memcache 1.3.0 lacks, each with a suggested
+        correction. A later release may have them.
+        """
         unknown = (key for key in self.values if key.startswith(_ALL) and key not in KEYS)
         return [f"{key}{_suggestion(key)}" for key in unknown]
 
     def for_client(self, timeout_s: int) -> dict[str, str]:
-        """Return the keys for a client that contributes no memory and no disks."""
+        """Return the library's configuration for a client that contributes no memory and no
+        disks.
+        """
         values = {key: value for key, value in self.values.items() if not key.startswith(_DISK)}
         timeout_s = min(timeout_s, int(values.get(_TIMEOUT, 60)))
         values |= dict.fromkeys(values.keys() & _HBM[:1], "0")
         return values | {_DRAM: "0", _STORAGE: "false", _TIMEOUT: str(timeout_s)}
 
     def for_rank(self, timeout_s: int, lend_bytes: int) -> dict[str, str]:
-        """Return the keys for an engine's rank, which contributes only with a device protocol."""
+        """Return the library's configuration for an engine's rank. The rank contributes memory only
+        if the protocol is bound to the device.
+        """
         client = self.for_client(timeout_s)
         if self.device_protocol and (lend_bytes or self.hbm_bytes):
             return {**self.values, _DRAM: str(lend_bytes), _TIMEOUT: client[_TIMEOUT]}
         return client
 
     def for_lender(self, size_bytes: int) -> dict[str, str]:
-        """Return the keys for the one process that contributes this host's memory and disks."""
+        """Return the library's configuration for the one process that contributes this host's
+        memory and disks.
+        """
         disks = {_DISK_DEVICE_COUNT: "1"} if _DISK_DEVICE_COUNT in self.values else {}
         return {**self.values, _DRAM: str(size_bytes), **disks}
 

@@ -37,11 +37,17 @@ _PUT_REFUSALS = {
 # Errors of RPC, of etcd, and of a master that is not the leader.
 _MASTER_ERRORS = range(-1099, -899)
 _NOT_STARTED = (0, -1, 2**64 - 1)
-"""The ids that different releases return for a read that did not start. Polling one crashes."""
+"""The batch ids that different Mooncake releases return for an asynchronous read that did not
+start. Polling such an id crashes the process.
+"""
 _FASTEST_BYTES_PER_S = 8e9
-"""TCP's highest throughput. Polling a read any sooner would only take CPU from the transfer."""
+"""An upper bound on TCP's throughput. It gives the earliest time at which a read can have ended.
+Polling the read any sooner would only take CPU from the transfer.
+"""
 _LEASE_S = 5.0
-"""The shortest default lease: how long a master keeps a value in place for a reader."""
+"""For how long Mooncake's master keeps a value in place after a reader has located it. This is the
+shortest default among Mooncake's releases, and limits a read's timeout.
+"""
 
 
 class MooncakeBackend(Backend):
@@ -127,7 +133,8 @@ class MooncakeBackend(Backend):
         return [results[item] for item in items]
 
     def _put_records(self, items: list[Item]) -> list[Result]:
-        """Store records, and check that they exist afterwards.
+        """Store the pool's records (small values such as epochs), and check that they exist
+        afterwards.
 
         If an earlier put of a key never finished, the library reports success and stores nothing.
         For a page that only causes a later miss, but a record must exist once its put has
@@ -150,7 +157,11 @@ class MooncakeBackend(Backend):
         return [results_by_code.get(code, Result.FAILED) for code in self._check_master(codes)]
 
     def _remove(self, keys: list[str]) -> list[Result]:
-        """Remove the keys by force: a get that finds a value corrupt has just leased it."""
+        """Remove the keys, even if Mooncake has leased them to a reader.
+
+        The pool removes a value right after a get has found it corrupt, when that get's lease is
+        still in force.
+        """
         codes = self._check_master(self._store.batch_remove(keys, force=True))
         return [Result.OK if code in (0, _NOT_FOUND) else Result.FAILED for code in codes]
 
@@ -188,7 +199,9 @@ class MooncakeBackend(Backend):
             time.sleep(_FILE_BUFFER_POLL_S)
 
     def _discard_unreadable_file(self, item: Item) -> Result:
-        """Remove the key, so that lookups stop finding it and the next save stores it in memory."""
+        """Remove a key whose value is in a file that cannot be read, so that lookups stop finding
+        it and the next save stores it in memory.
+        """
         if not self._has_warned_of_large_files:
             self._has_warned_of_large_files = True
             logger.warning(

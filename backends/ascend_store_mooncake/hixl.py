@@ -20,7 +20,8 @@ _PROTOCOLS = f"{_COMMUNICATION}.protocol_desc"
 _LISTEN_PORT = f"{_COMMUNICATION}.listen_port"
 _DEFAULT_LISTEN_PORT = 16666
 _STORE_PORT_OFFSET = 10000
-"""The distance between the store's port and the other transfer engine's.
+"""The difference between the port of the store's transfer engine and the port of any other transfer
+engine in the process, such as a P/D connector's.
 
 With a fixed offset, processes that share an NPU and use distinct ports keep distinct ports.
 """
@@ -38,7 +39,9 @@ class HixlConfig:
     store_port: int
     """The port on the NPU's network card at which the store's engine listens."""
     has_host_to_host_link: bool
-    """Whether other variables already make host-to-host transfers avoid plain HCCS."""
+    """Whether the user's other variables already select a path that can move bytes between host
+    buffers: RoCE, or relaying through the device. HCCS, the default link, cannot do so.
+    """
     uses_host_nic: bool
     connect_timeout_s: float
 

@@ -47,7 +47,9 @@ class Listener(NamedTuple):
 
     @property
     def is_handshake(self) -> bool:
-        """Whether this is the metadata port, which is polled and so has a receive timeout."""
+        """Whether this is the port on which Mooncake's peers exchange metadata, and not its data
+        port. Only the metadata port has a receive timeout.
+        """
         return any(self.sock.getsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, 16))
 
 
@@ -64,7 +66,12 @@ def watch() -> Iterator[Callable[[], list[Listener]]]:
 
 
 def find_data_port(listeners: list[Listener], is_expected: bool) -> Listener | None:
-    """Return the data port of the one transfer engine that has just started, if it has one."""
+    """Return the listener through which a newly started transfer engine serves memory over TCP, or
+    None.
+
+    `listeners` are the ports that were opened during its start. Raise `StoreError` if the data port
+    is ambiguous, or is missing although it `is_expected`.
+    """
     candidates = [listener for listener in listeners if listener.port in _port_range()]
     data_ports = [listener for listener in candidates if not listener.is_handshake]
     if len(data_ports) > 1 or len(candidates) - len(data_ports) > 1:
@@ -121,7 +128,9 @@ def _end_connections(port: int) -> None:
 
 
 def _port_range() -> range:
-    """Return the ports that the library may use. It also reads variables misspelt with PRC."""
+    """Return the ports on which Mooncake may listen. Its variables `MC_MIN_RPC_PORT` and
+    `MC_MAX_RPC_PORT` widen the range, and it also accepts them with `PRC` for `RPC`.
+    """
     names = (f"MC_{end}_{word}_PORT" for end in ("MIN", "MAX") for word in ("RPC", "PRC"))
     given = [int(text) for name in names if (text := os.environ.get(name, "")).isdigit()]
     ends = [_DEFAULT_PORTS[0], _DEFAULT_PORTS[-1], *given]

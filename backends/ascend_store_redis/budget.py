@@ -28,19 +28,29 @@ _CHECK_INTERVAL_S = 1.0
 """How often an idle client checks whether other applications' memory usage has grown."""
 _BACKGROUND_WORK_S = 0.05
 _RENEWAL_DELAY_S = 0.02
-"""Hits are collected for this long, and then renewed in one batch."""
+"""The keys of hits are collected for this long, and then marked as recently used in one batch."""
 _MAX_RENEWALS = 4096
 _BATCHES_PER_BUDGET = 128
-"""Each client may write one batch that other clients have not counted, so batches must be small."""
+"""A client writes at most the pool's budget divided by this number before it reads Redis's memory
+usage again.
+
+Other clients do not see those writes in time, so each client can exceed the budget by that much.
+"""
 _MIN_BATCH_BYTES, _MAX_BATCH_BYTES = 64 << 10, 32 << 20
 _SLACK_SHARE = 1 / 32
 """An eviction frees this share of the budget beyond what is needed, so most puts evict nothing."""
 _RECORDS_SHARE, _MIN_RECORDS_BYTES = 1 / 16, 4 << 20
-"""Records may use this much memory on top of the budget. Each namespace leaves a few records."""
+"""The pool's records (small values such as epochs) may use this fraction of the pages' budget in
+addition to it, and at least this many bytes. Each namespace leaves a few records.
+"""
 _RECORD_RENEWAL_S = 5.0
-"""Nodes read some records several times a second, so records are renewed only this often."""
+"""A record is marked as recently used at most this often, since nodes read some records several
+times a second.
+"""
 _CEILING_TTL_S = 600.0
-"""How long a limit that was inferred from an OOM error stays in force."""
+"""After an OOM error from a server whose limit is unknown, the pool's budget is lowered for this
+long (see `Budget.on_out_of_memory`).
+"""
 
 
 class _Usage(NamedTuple):
@@ -124,7 +134,11 @@ class Budget:
                 index.remove(own_keys)
 
     def on_out_of_memory(self, error: ErrorReply) -> None:
-        """React to an OOM error. If INFO does not show the server's limit, halve the pool."""
+        """React to Redis's refusal of a write for lack of memory.
+
+        The next write reads the memory usage again. If INFO does not show the server's limit, this
+        also lowers the pool's budget to half of what it stores, for `_CEILING_TTL_S`.
+        """
         with self._lock:
             self._credit_bytes = 0
             usage = self._read_usage()
@@ -143,7 +157,9 @@ class Budget:
                 self._make_room(0, self._eviction_timeout_s)
 
     def record_hits(self, keys: Iterable[str]) -> None:
-        """Queue these values for renewal by the background thread."""
+        """Queue these keys for the background thread, which marks them as recently used in the LRU
+        index.
+        """
         if hits := dict.fromkeys(keys):
             with self._hits_lock:
                 self._hits |= hits
@@ -212,7 +228,7 @@ class Budget:
             freed_bytes += evicted
 
     def _adopt_strays(self, usage: _Usage, is_put: bool) -> bool:
-        """Run one step of the sweep, and return whether to run another.
+        """Scan a few more of Redis's keys for strays, and return whether to continue the scan.
 
         A stray is a page that the index lacks. Until it is adopted into the index, it counts as
         another application's key, and newer pages are evicted in its place. So a put helps with a
@@ -224,7 +240,11 @@ class Budget:
         return (self._sweep.expects_strays or not is_put) and self._sweep.adopt_strays()
 
     def _free_reserve(self, usage: _Usage) -> bool:
-        """Free some memory on a server that is nearly full. Return whether to call this again."""
+        """Delete some of the pool's pages if a server has too little free memory even for small
+        writes.
+
+        Return whether the caller should read the memory usage and call this again.
+        """
         for server in usage.servers:
             if not (wanted_bytes := server.shortfall_bytes):
                 continue

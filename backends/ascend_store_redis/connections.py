@@ -39,7 +39,9 @@ class Command(NamedTuple):
     """A value that is sent without a copy, after `text` and before `suffix`."""
     suffix: bytes = b""
     into: memoryview | None = None
-    """The buffer for a string reply. If set, the reply is whether the string had the same size."""
+    """The buffer into which a GET's value is received. If it is set, the command's reply is not the
+    value, but whether the value had exactly the buffer's size.
+    """
 
 
 class ErrorReply(NamedTuple):

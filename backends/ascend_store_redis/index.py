@@ -55,7 +55,9 @@ class Index(ABC):
 
     @abstractmethod
     def stored_bytes(self) -> int:
-        """Return the cost of all entries, and refresh the cached state that other methods use."""
+        """Return the Redis memory that all indexed values use, in bytes. This also refreshes the
+        cached state that the other methods use.
+        """
 
     @abstractmethod
     def add(self, entries: Sequence[Entry]) -> ErrorReply | None:
@@ -67,7 +69,9 @@ class Index(ABC):
 
     @abstractmethod
     def oldest(self, wanted_bytes: int) -> list[Entry]:
-        """Return the oldest entries, until they cost `wanted_bytes` or make a full batch."""
+        """Return the least recently used entries, until their values use `wanted_bytes` of memory
+        or the batch is full.
+        """
 
     @abstractmethod
     def remove(self, keys: Sequence[bytes]) -> None:
@@ -128,7 +132,11 @@ class SharedIndex(Index):
         return self._add(dict(zip(entries, self._next_scores(len(entries)), strict=True)))
 
     def adopt(self, saved_at: Mapping[Entry, float]) -> ErrorReply | None:
-        """Add entries as older than all others, ordered by the Unix times when they were saved."""
+        """Index pages that the index lacked, as older than all existing entries.
+
+        `saved_at` maps each entry to the Unix time of its save, which orders the new entries.
+        Return the server's error if it refuses them.
+        """
         return self._add({entry: int(at * 1000) - 2**48 for entry, at in saved_at.items()}, b"NX")
 
     def find_missing(self, entries: Sequence[Entry]) -> list[Entry]:
@@ -227,7 +235,9 @@ class PrivateIndex(Index):
 
 
 def eviction_batch(entries: Iterable[Entry], wanted_bytes: int) -> list[Entry]:
-    """Return the first of these entries, until they cost `wanted_bytes` or make a full batch."""
+    """Return the first of these entries, until their values use `wanted_bytes` of memory or the
+    batch is full.
+    """
     chosen: list[Entry] = []
     for entry in entries:
         if wanted_bytes <= 0 or len(chosen) == _MAX_VICTIMS:

@@ -13,7 +13,11 @@ reports its host's memory and not the container's limit.
 """
 _AMPLE_HEADROOM_BYTES = 256 << 20
 RESERVE_BYTES = 8 << 20
-"""A large server with less free memory than this is too full even for records and the index."""
+"""The free memory that a Redis server needs for the pool's small writes: its records and its LRU
+index.
+
+On a small server, a sixteenth of `maxmemory` is used instead.
+"""
 
 
 class ServerMemory(NamedTuple):

@@ -35,17 +35,19 @@ class Sweep:
     def __init__(self, connections: Connections, index: SharedIndex) -> None:
         self._connections, self._index = connections, index
         self.expects_strays = False
-        """Whether the pass in progress is likely to find strays."""
+        """Whether the current scan of Redis's keys is likely to find pages that the index lacks."""
         self._cursors: dict[Address, bytes] = {}
-        """The SCAN cursor of each primary that the pass in progress has not finished."""
+        """The SCAN cursor of each primary whose keys the current scan has not finished."""
         self._next_lock_attempt_at = 0.0
         self._adopted_bytes = 0
-        """The cost of the strays that the pass in progress has adopted."""
+        """The Redis memory used by the pages that the current scan has added to the index."""
         self._delete_cursors: dict[Address, bytes] = {}
         self._next_delete_at: dict[Address, float] = {}
 
     def adopt_strays(self) -> bool:
-        """Add the next few strays to the index. Return False if no pass is due or in progress."""
+        """Scan a few more keys, and index the pages among them that the index lacks. Return False
+        if no scan is due or in progress.
+        """
         primaries = self._connections.primaries
         if not self._cursors and time.monotonic() >= self._next_lock_attempt_at:
             self._next_lock_attempt_at = time.monotonic() + _LOCK_TTL_S
@@ -70,7 +72,8 @@ class Sweep:
         return True
 
     def inherited_bytes(self) -> int:
-        """Return the most bytes that any client has adopted in one pass.
+        """Return the largest total size of unindexed pages that any client has found in one full
+        scan.
 
         The server evidently has room for that much.
         """

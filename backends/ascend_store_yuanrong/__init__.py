@@ -42,7 +42,11 @@ class YuanrongDriver(Driver):
 
     @classmethod
     def servers(cls, folder: Path, host: str, memory_bytes: int) -> Servers:
-        """Return two workers. Each gets all of `memory_bytes`: a value stays where it was put."""
+        """Return two Yuanrong workers, which are not yet started.
+
+        Each gets all of `memory_bytes` and not half, because a value stays on the worker through
+        which it was put.
+        """
         metastore, head, second = ((host, port) for port in free_ports(host, 3))
         members = [
             worker(folder, address, metastore, memory_bytes, is_head=address == head)

@@ -12,7 +12,10 @@ from ascend_store.settings import Settings
 
 
 class EventPosition(Protocol):
-    """The current position of the page event stream, from which a client can follow a listing."""
+    """A position in the stream of a node's page events (pages stored and removed).
+
+    A list of pages carries this position, so that a client can watch the changes from there on.
+    """
 
     stream_id: str
     """A random id, which changes at each restart of the node."""

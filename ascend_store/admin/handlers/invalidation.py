@@ -1,4 +1,5 @@
-"""The node's part of an invalidation: recording epochs, and having the backend's nodes confirm.
+"""The node's part of an invalidation. It stores the new epochs in the backend, and waits for the
+other nodes that share the backend to confirm them.
 
 `admin/rpcs/invalidation.py` has the whole sequence. Each call takes an `Outcome` whose rules name
 the namespaces. It returns an `Outcome` whose rules have the epochs that this node knows afterwards.
@@ -46,14 +47,15 @@ def record_epochs(context: HandlerContext, request: pb.Outcome) -> Task[pb.Outco
 def confirm_epochs(
     context: HandlerContext, request: pb.Outcome, forget_absent: bool = False
 ) -> Task[pb.Outcome]:
-    """Have every node on the backend's roster sync its epochs with the backend's records.
+    """Have all nodes that share this node's backend read the latest epochs from it, and confirm.
+
+    Those nodes are found on the roster, which is the backend's list of the nodes that use it.
 
     In the request, `nodes` have already confirmed through the fleet, and `unreached` are known to
     be absent, so this waits for neither. In the result, `nodes` have confirmed and `unreached` have
-    not. With `forget_absent`, the nodes that do not confirm are removed from the roster.
-
-    If the request has a `model_marker`, the namespaces that the other nodes know for that model are
-    synced too.
+    not. With `forget_absent`, the nodes that do not confirm are removed from the roster. If the
+    request has a `model_marker`, the namespaces that the other nodes know for that model are synced
+    too.
     """
     roster, tier_client = context.node.tier_lookups.roster, _backend(context)
     namespaces, already_confirmed = _namespaces(request), set(request.nodes)
@@ -89,12 +91,19 @@ def confirm_epochs(
 
 
 def model_marker(model: str) -> pb.Rule:
-    """Return a pseudo-rule that stands for all namespaces of a model in a request's `rules`."""
+    """Return a `Rule` message whose name means "all namespaces of this model".
+
+    It is never applied as a rule. It only carries the model's name in the `rules` of a request to
+    `confirm_epochs`.
+    """
     return pb.Rule(name=_MODEL_PREFIX + model)
 
 
 def _sync_with_backend(context: HandlerContext, namespaces: list[str]) -> Task[None]:
-    """Wait until this node and the backend agree on each epoch. Raise `RpcError` on a timeout."""
+    """Wait until this node and the backend have the same epoch for each of these namespaces.
+
+    Raise `RpcError` on a timeout.
+    """
     if (tier_client := _backend(context)) is None:
         return
     epochs = context.node.tier_lookups.epochs
@@ -113,9 +122,11 @@ def _await_confirmations(
     pending: PendingAnnouncement,
     known_absent: set[str],
 ) -> Task[None]:
-    """Wait until every node outside `known_absent` has confirmed, but for `WAIT_S` at most.
+    """Wait up to `WAIT_S` for the nodes that share the backend to confirm an announcement.
 
-    This then withdraws the announcement. It raises `RpcError` if the backend itself has failed.
+    `pending` is the announcement that this node has posted in the backend, and it is withdrawn
+    afterwards. The nodes named in `known_absent` are not waited for. This raises `RpcError` if the
+    backend itself has failed.
     """
     deadline = context.clock() + WAIT_S
     try:
@@ -133,7 +144,10 @@ def _await_confirmations(
 def _forget(
     context: HandlerContext, tier_client: TierClient, roster: Roster, entries: list[RosterEntry]
 ) -> Task[None]:
-    """Remove these nodes from the roster, and wait until the backend has recorded that."""
+    """Remove these nodes from the backend's list of the nodes that use it (the roster).
+
+    This waits until the backend has stored the change.
+    """
     roster.forget(entries)
     deadline = context.clock() + WAIT_S
     while entries and roster.has_changes_due:

@@ -89,7 +89,9 @@ def _list_memory(
 def describe_page(
     page: pb.Page, key: bytes, parent: bytes, owner: PageOwner | None, stored_at: float
 ) -> None:
-    """Fill in a page's key, the time of its save, and the block hashes that its engine knows."""
+    """Fill in the API message `page` with the page's key, its save time, and its block hashes in
+    the engine's own form.
+    """
     page.key = key
     if stored_at:
         page.store_time.FromNanoseconds(int(stored_at * _NS))
@@ -164,7 +166,7 @@ def _drain(
 
 
 def _num_unwritten(context: HandlerContext) -> int:
-    """Return how many write-write_backs of pages have been refused or have failed so far."""
+    """Return how many write-backs of pages the lower tiers have refused or failed so far."""
     counts = context.node.counts
     return sum(counts[f"pages_{how}.{tier}"] for how in ("refused", "failed") for tier in Tier)
 

@@ -26,7 +26,10 @@ from ascend_store.utils.allocator import rounded
 from ascend_store.v1 import admin_pb2 as pb
 
 _TIER_TO_PRESENCE = b"\0".ljust(256, b"\1")
-"""A table for `bytes.translate` that maps every tier to 1, and an absent page to 0."""
+"""A table for `bytes.translate`, for a lookup's result that has one byte for each page.
+
+It maps 0 (the page is absent) to 0, and any other value (the tier that has the page) to 1.
+"""
 
 
 def handlers(context: HandlerContext) -> dict[str, Handler]:
@@ -45,7 +48,11 @@ def key_chain(context: HandlerContext, hashed: HashedPrompt) -> PackedChain:
 
 
 def checkpoint_keys(chain: PackedChain) -> bytes:
-    """Return a checkpoint's key for each aligned position, or nothing if the model has none."""
+    """Return the concatenated keys of all the checkpoints that a prompt could have.
+
+    There is one key for each multiple of `spec.alignment` tokens. The result is empty if the model
+    has no sliding-window or Mamba layers.
+    """
     if not chain.spec.has_checkpoints:
         return b""
     return chain.keys(chain.scope.checkpoint, 0, chain.end, chain.spec.alignment)
@@ -54,7 +61,10 @@ def checkpoint_keys(chain: PackedChain) -> bytes:
 def dry_run_lookup(
     context: HandlerContext, hashed: HashedPrompt, farthest: Tier = Tier.BACKEND
 ) -> Task[wire.LookupResult]:
-    """Return what an engine's lookup of this prompt would find, without marking pages as used."""
+    """Return what an engine's lookup of this prompt would find, without marking pages as used.
+
+    The lookup searches no tier beyond `farthest`.
+    """
     while True:
         request = lookup_request_for(context, hashed)
         backend, in_backend = hashed.in_backend
@@ -69,7 +79,9 @@ def dry_run_lookup(
 
 
 def hit_for(hashed: HashedPrompt, found: wire.LookupResult) -> Hit:
-    """Return the hit that this result gives an engine whose own cache has none of the prompt."""
+    """Return the hit that the lookup result `found` would give an engine that has none of the
+    prompt in its own prefix cache.
+    """
     spec = hashed.namespace_info.spec
     presence = LookupResult(
         prefix=found.prefix.translate(_TIER_TO_PRESENCE),
@@ -83,9 +95,11 @@ def hit_for(hashed: HashedPrompt, found: wire.LookupResult) -> Hit:
 def fetch_hit(
     context: HandlerContext, hashed: HashedPrompt, found: wire.LookupResult, max_bytes: float = inf
 ) -> Task[Reason | None]:
-    """Fetch a hit's pages into memory, as a load would. Return why some are missing, or None.
+    """Fetch a hit's pages from the lower tiers into the node's memory, as a load would.
 
-    This adds at most `max_bytes` to the memory, and leases no more than the tenant's engines may.
+    Return None if all pages are then in memory, or else the reason why some are not. This fetches
+    at most `max_bytes`. The pages that it leases may fill at most half of the memory, and no more
+    than their tenant's quota.
     """
     memory = context.memory
     room = min(memory.capacity_bytes // 2, memory.max_tenant_bytes(hashed.namespace_info.tenant))
@@ -230,5 +244,8 @@ def _scope(info: NamespaceInfo, adapter: str, epoch: int) -> KeyScope:
 
 @lru_cache(16)
 def _backend_id(url: str, epoch: int) -> str:
-    """Return a digest that identifies a backend at an epoch, leaving out the URL's credentials."""
+    """Return a digest of a backend's URL, without its credentials, and of a namespace's epoch.
+
+    A node reuses another node's lookup in the backend only if both compute the same digest.
+    """
     return digest(re.sub("//.*@", "//", url), epoch)

@@ -49,7 +49,9 @@ class HandlerRunner:
 
     @property
     def is_waiting(self) -> bool:
-        """Whether a call is polling for something, such as the reply of a lower tier."""
+        """Whether some admin call is waiting for an event, such as a lower tier's reply, and must
+        be polled again.
+        """
         return bool(self._waiting)
 
     def submit(self, call: HandlerCall) -> None:

@@ -31,7 +31,11 @@ class HandlerTable:
     def _refuse_if_off(
         self, guard: FeatureGuard, handler: Handler, request: Any, call: HandlerCall
     ) -> Result | Task[Result]:
-        """Refuse a call of a failed feature, since an empty response would look like real data."""
+        """Run `handler`, or raise `RpcError` if the feature that it belongs to has failed and is
+        off.
+
+        An empty response from such a feature would look like real data.
+        """
         if not guard.is_on:
             raise RpcError(
                 "FAILED_PRECONDITION",

@@ -56,7 +56,10 @@ def _probe(tier_client: TierClient) -> Task[str]:
 
 
 def _probe_by_rank(context: HandlerContext) -> Task[str]:
-    """Have an engine's rank probe a device-bound backend. Return the error, or "" if it works."""
+    """Have an engine's rank probe a backend that only a process with a device can reach.
+
+    Return the error, or "" if the backend works.
+    """
     ranks = context.node.ranks
     if not ranks.can_be_asked:
         if errors := [rank["error"] for rank in ranks.status() if rank["error"]]:
@@ -71,7 +74,11 @@ def _probe_by_rank(context: HandlerContext) -> Task[str]:
 
 
 def _call(tier_client: TierClient, call: TierCall) -> Task[TierReply]:
-    """Send a call once no other of its kind is in flight, since it could time out in a queue."""
+    """Send a call to a lower tier and return its reply, or a refusal if the tier is down.
+
+    This first waits until no call with the same operation is in flight, because a call that queued
+    behind another could time out.
+    """
     replies: list[TierReply] = []
     while tier_client.accepts_calls and tier_client.oldest_s(call.op):
         yield Yield.WAIT

@@ -22,7 +22,10 @@ from ascend_store.rules.store import RuleStore, invalidation, member_rule_name
 from ascend_store.v1 import admin_pb2 as pb
 
 _SHARE_OF_DEADLINE = 0.2
-"""The share of the caller's deadline for each of the four waits. The rest is for the rule."""
+"""The fraction of the caller's deadline that one round of calls to the nodes may take.
+
+An invalidation waits for four such rounds, and needs the remaining time to replicate its rule.
+"""
 
 
 async def invalidate(
@@ -79,13 +82,18 @@ def _namespaces(rules: RuleStore, request: pb.InvalidateRequest) -> set[str]:
 
 
 def _cutoffs(rules: RuleStore, model: str) -> list[pb.Rule]:
-    """Return the rule that covers the namespaces of a model that no running node knows of."""
+    """Return a list with one rule, which invalidates the earlier pages of all namespaces of
+    `model`.
+
+    That rule also covers the model's namespaces that no running node knows of. The list is empty if
+    `model` is "".
+    """
     now = min(max(0, int(rules.clock())), MAX_EPOCH - 1)
     return [invalidation(model_cutoff(model), now)] if model else []
 
 
 async def _forget(context: RpcContext, caller: Caller, absent: Collection[str]) -> list[str]:
-    """End the membership of absent nodes in the fleet, and return the names of all absent nodes.
+    """Remove the nodes named in `absent` from the fleet's members, and return their sorted names.
 
     An empty name in `absent` means that the fleet itself is unreachable, and is left out.
     """
@@ -107,13 +115,17 @@ class _EpochSync:
     forget_absent: bool
     confirmed: set[str] = field(default_factory=set)
     absent: dict[str, str] = field(default_factory=dict)
-    """The nodes that have missed a step, each with the reason."""
+    """For each node that did not take part in some step of the invalidation, the reason why, by the
+    node's name.
+    """
     failures: list[str] = field(default_factory=list)
 
     async def run(self, model: str = "") -> None:
-        """Sync once: every node with its backend, then the other nodes on each backend's roster.
+        """Bring all nodes and backends to the highest epoch that any has for each namespace.
 
-        With `model`, this also adds the namespaces that those other nodes know for that model.
+        First each node syncs with its own backend. Then one node for each backend has all other
+        nodes that use that backend sync too. With `model`, the namespaces that those other nodes
+        know for that model are added to the ones being invalidated.
         """
         own_name = self.context.nodes.name
         recorded = await self._ask("RecordEpochs", nodes=(), confirmed=())
@@ -138,7 +150,11 @@ class _EpochSync:
     async def _ask(
         self, method: str, nodes: Sequence[str], confirmed: Collection[str], model: str = ""
     ) -> dict[str, pb.Outcome]:
-        """Call a handler in `handlers/invalidation.py`, and adopt the epochs in the replies."""
+        """Run the handler `method` of `handlers/invalidation.py` on these nodes, or on all nodes.
+
+        Adopt the epochs in the replies, and return each reply by its node's name. `confirmed` names
+        the nodes whose confirmation the handler need not wait for.
+        """
         request = pb.Outcome(
             rules=[invalidation(name, 0) for name in sorted(self.namespaces)],
             nodes=confirmed,

@@ -20,11 +20,17 @@ from ascend_store.v1 import admin_pb2 as pb
 MAX_TOKENS = 1 << 20
 _MAX_NAMESPACES = 8
 _MAX_POSITIONS = 2 * MAX_KEYS
-"""The limit on a prompt's hashes in all its namespaces together, which must fit one message."""
+"""The most block hashes that one call may carry for a prompt, summed over all namespaces for which
+the prompt is hashed. They must fit into one message to the node.
+"""
 _IN_USE_S = 3600
-"""A namespace counts as in use if its last use is within this time of the most recent one's."""
+"""A namespace counts as in use if it was last used at most this many seconds before the most
+recently used namespace that matches the request.
+"""
 _MAX_INLINE_TOKENS = 2048
-"""Hashing this many tokens takes no longer than handing them to a thread."""
+"""A prompt of up to this many tokens is hashed directly on the event loop. Handing it to a thread
+would take as long as hashing it.
+"""
 _MAX_TTL_DAYS = 365
 _PREFETCH_TIMEOUT_S = 600.0
 
@@ -158,7 +164,10 @@ async def _unpin(context: RpcContext, request: pb.UnpinRequest, caller: Caller) 
 
 
 async def _resolve(context: RpcContext, prompt: pb.Prompt) -> list[HashedPrompt]:
-    """Resolve a prompt, and drop the namespaces' `fields`, which outweigh the hashes."""
+    """Return the prompt, hashed for each namespace that it may refer to, to be sent to the nodes.
+
+    Each namespace's `fields` are left out, because they take more space than the hashes.
+    """
     prompts = await resolve(prompt, context.rules, context.nodes)
     return [
         hashed._replace(namespace_info=hashed.namespace_info._replace(fields=()))
@@ -177,7 +186,10 @@ def _location_order(location: pb.Location) -> tuple[int, list[int], int, bool, s
 
 
 def _without_chains(outcome: pb.Outcome) -> pb.Outcome:
-    """Clear the pins' encoded prompts, which are large and only of use to the nodes."""
+    """Remove the field `chains` from each pin rule in `outcome`, and return `outcome`.
+
+    That field holds the pinned prompt in encoded form. It is large, and only the nodes need it.
+    """
     for rule in outcome.rules:
         rule.pin.ClearField("chains")
     return outcome
@@ -220,7 +232,11 @@ async def _find_request(prompt: pb.Prompt, nodes: Nodes) -> list[HashedPrompt]:
 
 
 def _recently_used(rules: RuleStore, infos: list[NamespaceInfo]) -> list[NamespaceInfo]:
-    """Return the namespaces that are in use. Old ones remain after a model's weights change."""
+    """Return the namespaces in `infos` that were used recently (see `_IN_USE_S`).
+
+    `infos` must be sorted with the most recently used first. It may include obsolete namespaces,
+    since those stay known after a model's weights change.
+    """
     if len(infos) == 1:
         return infos
     since = _used_at(rules, infos[0]) - _IN_USE_S

@@ -103,10 +103,10 @@ def _check_quota(quota: pb.Quota) -> None:
 
 
 async def _check_engine(context: RpcContext, name: str, caller: Caller) -> None:
-    """Refuse a name that no engine or model has.
+    """Raise `RpcError` unless an engine or a model has the name that a `switch` command gives.
 
-    A switch that matched nothing would mislead an operator who turns the pool off to see whether
-    it causes a problem.
+    A switch that matched nothing would mislead an operator who turns the pool off to see whether it
+    causes a problem.
     """
     rule_names = (rule.name.partition("/") for rule in context.rules)
     known = names.models(context.rules)

@@ -48,7 +48,9 @@ class AccessControl:
         self.is_open = not has_login and settings.insecure
         """Whether every caller has the admin role, with no authentication."""
         self.is_for_owner_only = not has_login and not settings.insecure
-        """Whether the address is on loopback with no tokens, so that a caller's uid decides."""
+        """Whether only the node's own user and root may call. That is so when no authentication is
+        configured and `insecure` is off, in which case the address must be on loopback.
+        """
         missing = []
         if not settings.admin_cert:
             missing.append("TLS (admin_cert and admin_key)")
@@ -106,7 +108,10 @@ class AccessControl:
 
 
 def check(settings: Settings) -> None:
-    """Refuse admin settings that are unsafe or have no effect, before the node claims anything."""
+    """Raise `SettingsError` for admin settings that are unsafe or have no effect.
+
+    The node calls this at start-up, before it acquires any resource.
+    """
     assert settings.admin_dir is not None
     if settings.admin_dir.resolve().is_relative_to(settings.dir.resolve()):
         raise SettingsError(

@@ -37,7 +37,9 @@ class ReloadingFiles(Generic[T]):
     """
 
     def __init__(self, parse: Callable[..., T], **paths: Path | None) -> None:
-        """`parse` takes each file's text under the name of its setting."""
+        """Read the files for the first time. `parse` gets each file's text as a keyword argument,
+        named after the setting that gives the file's path.
+        """
         self._parse, self._paths = parse, {name: path for name, path in paths.items() if path}
         self._texts, self._error = self._read(), ""
         self._value = parse(**self._texts)
@@ -73,7 +75,7 @@ class TokenFile:
         self._tokens = parse_tokens(self._text, self._what)
 
     def tokens(self) -> dict[str, str]:
-        """Reread the file, and return the name of each token's holder, by token."""
+        """Reread the file, and return a dict from each bearer token to the name of its holder."""
         try:
             text = read_text(self._path, self._what)
         except SettingsError as error:
@@ -107,7 +109,8 @@ def read_text(path: Path, what: str) -> str:
 
 
 def parse_tokens(text: str, what: str) -> dict[str, str]:
-    """Return the name of each token's holder. A line is `TOKEN` or `NAME: TOKEN`.
+    """Parse a token file into a dict from each token to the name of its holder. A line is `TOKEN`
+    or `NAME: TOKEN`.
 
     Raise `SettingsError` if the text is malformed. The message never quotes a line.
     """
@@ -118,7 +121,11 @@ def parse_tokens(text: str, what: str) -> dict[str, str]:
 
 
 def _well_formed_tokens(text: str) -> tuple[dict[str, str], str]:
-    """Return the name of each token's holder, and the first error in the text, if there is one."""
+    """Parse a token file, skipping malformed lines.
+
+    Return a dict from each token to the name of its holder, and the first error, or "" if there is
+    none.
+    """
     names, error_text = {}, ""
     for number, line in enumerate(map(str.strip, text.split("\n")), 1):
         if match := not line.startswith("#") and _TOKEN_LINE.fullmatch(line):
@@ -166,7 +173,10 @@ def has_certificate(text: str) -> bool:
 
 @contextmanager
 def _as_file(text: str) -> Iterator[str]:
-    """Yield a path to the text. `ssl` needs one, and the real file may have changed."""
+    """Yield the path of an in-memory file that contains `text`.
+
+    The `ssl` module accepts only paths, and the original file may have changed since it was read.
+    """
     data = text.encode()
     with os.fdopen(memory_file("pem", len(data)), "wb", buffering=0) as file:
         file.write(data)

@@ -28,7 +28,9 @@ _TIMEOUT_S = 5.0
 _ACCEPT_PAUSE_S = 0.25
 
 CountNearMisses = Callable[[Set[str]], int]
-"""Returns how many of the given namespaces nearly match another, probably by a misconfiguration."""
+"""A function that takes namespace ids, and returns how many of those namespaces differ only
+slightly from another one. Such a near miss usually means that an engine is misconfigured.
+"""
 
 
 class _Scrape(NamedTuple):
@@ -90,7 +92,10 @@ def serve(settings: Settings, node_client: NodeClient, count_near_misses: CountN
 async def _page(
     path: str, node_client: NodeClient, count_near_misses: CountNearMisses
 ) -> tuple[HTTPStatus, str, bytes]:
-    """Return the status, type and body for a path. A tier that is down fails no probe."""
+    """Return the HTTP status, content type and body of the response for a URL path.
+
+    A lower tier that is down does not fail /healthz or /readyz.
+    """
     if path not in ("/metrics", "/healthz", "/readyz"):
         return HTTPStatus.NOT_FOUND, "text/plain", b"try /metrics, /healthz or /readyz\n"
     try:

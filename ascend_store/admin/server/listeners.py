@@ -47,7 +47,7 @@ class Listeners:
         self._settings, self._rpcs, self._health = settings, rpcs, health.Health(node_client)
         self._node_client = node_client
         self._servers: list[grpc.aio.Server] = []
-        """The server on the unix socket is the last."""
+        """The gRPC servers. The last one is the server on the unix socket."""
         self._watcher: asyncio.Task[None] | None = None
 
     async def start(self) -> dict[str, str]:

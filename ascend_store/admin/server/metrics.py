@@ -25,7 +25,7 @@ PREFIX = "ascend_store_"
 _LABELS = {"reason": list(map(str, Reason)), "tier": [*map(str, Tier), "direct"]}
 _LABELS |= {"hint": list(map(str, HintKind)), "cause": list(map(str, HintRefusal))}
 _LABELS |= {"feature": list(FEATURES)}
-"""Every value that each label of a counter can have."""
+"""For each label name that the counters use, all the values that the label can have."""
 
 
 class MetricSpec(NamedTuple):
@@ -35,7 +35,9 @@ class MetricSpec(NamedTuple):
     help: str
     labels: tuple[str, ...] = ()
     count_name: str = ""
-    """The entry of `NodeStatus.counts` that a counter exports, if it exports one as it is."""
+    """The name of the entry in `NodeStatus.counts` from which this counter takes its values. It is
+    empty for a metric that is computed in another way.
+    """
 
 
 METRICS = {
@@ -340,7 +342,10 @@ def families(node: pb.NodeStatus, num_near_misses: int) -> Iterator[Metric]:
 
 
 def _counters(node: pb.NodeStatus) -> Iterator[Metric]:
-    """Yield every series even while it is 0, or `rate()` would miss its first increase."""
+    """Yield the counters, with a series for every combination of labels, even one whose value is 0.
+
+    Otherwise Prometheus's `rate()` would miss the first increase of a series.
+    """
     for name, spec in METRICS.items():
         if spec.count_name:
             label_values = product(*(_LABELS[label] for label in spec.labels))

@@ -31,7 +31,9 @@ class DataConformance:
     """The store's capacity. It must hold a value of `largest_bytes`."""
     largest_bytes: ClassVar[int] = 40 * MiB + 64
     patience_s: ClassVar[float] = 60.0
-    """How long the store may take to make room, or to recover."""
+    """The longest that a test waits for the store to evict values when it is full, or to recover
+    from an outage.
+    """
 
     @pytest.fixture
     def backend(self) -> Iterator[Backend]:
@@ -107,7 +109,11 @@ class DataConformance:
     def test_a_key_that_was_just_used_can_be_removed_and_put_afresh(
         self, client: Client, use: str
     ) -> None:
-        """The pool replaces a corrupt value this way, and some stores lease a key on each use."""
+        """Test that a key can be removed and put again right after it was used.
+
+        The pool replaces a corrupt value this way. It can fail in a store that leases a key on each
+        use.
+        """
         corrupt, absent = new_values(64 * KiB, 1)
         expect(client.put([corrupt]), OK)
         expect(getattr(client, use)([corrupt]), OK)

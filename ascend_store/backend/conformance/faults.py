@@ -180,7 +180,11 @@ class Conformance(DataConformance):
     def _expect_an_outage(
         self, clients: list[Child], unconnected: Child, stored: list[Value]
     ) -> None:
-        """Expect every write to fail. A read may still succeed from mapped shared memory."""
+        """Assert that, while the store is down, every put, remove and new connection fails in time.
+
+        `exists` and `get` may either fail or succeed, since a library may read from shared memory
+        that it has already mapped.
+        """
         batches = (stored, stored, new_values(16 * KiB, 16 * KiB), stored)
         for client, call, values in zip(clients, _CALLS, batches, strict=True):
             client.start_call(call, values)

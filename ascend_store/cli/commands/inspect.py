@@ -32,7 +32,9 @@ class TierChoice(StrEnum):
 
 
 def _list(target: TargetOptions, entries: str, limit: int, **fields: Any) -> None:
-    """Call the List RPC for `entries`, such as "pages", and print the result."""
+    """Call a List RPC and print the result. `entries` says what to list: for example, "pages" calls
+    `ListPages`.
+    """
     from ascend_store.cli import remote
     from ascend_store.cli.render import output, views
 

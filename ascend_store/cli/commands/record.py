@@ -80,7 +80,11 @@ def run(
 def _batches(
     remote: Remote, node: str, batch: pb.TraceRequestsResponse, deadline: float, signals: list[int]
 ) -> Iterator[pb.TraceRequestsResponse]:
-    """Yield batches of steps, up to the node's latest step at the deadline or the first signal."""
+    """Poll a node for its trace, and yield each batch of recorded steps.
+
+    At the `deadline`, or once `signals` is not empty, this notes the node's latest step, and stops
+    after the batch that includes it.
+    """
     last_reply_at, final_sequence = time.monotonic(), None
     while final_sequence is None or batch.sequence < final_sequence:
         try:

@@ -91,14 +91,20 @@ def _count(word: str) -> int:
 
 
 def _size(word: str) -> int:
-    """Parse a size in `--blocks`. Its unit must end in B, since 10k could mean a count."""
+    """Parse an entry of `--blocks` that is a size in bytes.
+
+    Its unit must end in B, because "10k" could also mean a number of blocks.
+    """
     if not re.search("[a-z]b$", word.lower()):
         raise SettingsError(f"--blocks has {word!r}: expected whole numbers, such as 3000,5000")
     return int(parsed(parse_size, "--blocks", word))
 
 
 def _capacities(simulation: Simulation, counts: list[int], sizes: list[int]) -> list[int]:
-    """Return the pool sizes to simulate, from counts of blocks and sizes in bytes."""
+    """Return the pool sizes to simulate, in bytes and without duplicates.
+
+    `counts` are the sizes that the user gave in blocks, and `sizes` those given in bytes.
+    """
     if sizes and not simulation.has_bytes:
         raise SettingsError(
             "the trace does not say how large a block is: for sizes in bytes, give --model"

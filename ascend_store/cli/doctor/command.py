@@ -29,7 +29,7 @@ _PACKAGES = ("ascend-store", "torch", "torch-npu", "triton", "vllm", "vllm-ascen
 _CHECK = ("-m", "ascend_store.cli.doctor.device_check")
 _TIMEOUT_S = 55
 _SHORT_PROBE_TIMEOUT_S = 10
-"""The timeout for probes when some node is already known not to answer."""
+"""The timeout for probing the lower tiers, if some node has already failed to report its status."""
 _MIN_BYTES = 4 << 20
 _LABEL_WIDTH = 16
 
@@ -150,7 +150,9 @@ def _memory(state: Json) -> Finding:
 
 
 def _engines_in_default_folder(folder: Path) -> Iterator[Finding]:
-    """Yield a fault if engines use the default folder, as they do when `dir` is not set."""
+    """Yield a fault if engines are attached to a node in the default pool folder, and not to one in
+    `folder`. That happens when their setting `dir` is missing.
+    """
     if folder.resolve() != (default := default_dir()).resolve():
         with suppress(StoreError):
             if found := node_control.status(default)["engines"]:

@@ -42,7 +42,7 @@ _LAYERS, _HEADS, _HEAD_BYTES = 32, 2, 256  # Llama-3.1-8B on one rank of four
 _TOKEN_BYTES = _LAYERS * 2 * _HEADS * _HEAD_BYTES
 _PAGE_TOKENS = 128
 _ROUNDS = 4
-"""The number of rounds of copies. With this many, they use all of the node's memory once."""
+"""How many prompts the speed test copies: enough to use all of the node's memory at least once."""
 _REGISTER_WAIT_S = 5
 _FRACTAL_NZ = 29
 
@@ -76,7 +76,11 @@ class _CountingRegistrar:
         return is_registered
 
     def wait(self, folder: Path) -> None:
-        """Wait until every whole chunk of the memory that the node has used is registered."""
+        """Wait until the memory in use by the node in `folder` is page-locked for the device.
+
+        Host registration proceeds in chunks, so the last partial chunk is not waited for. The wait
+        also ends at a timeout, or if the device refuses a registration.
+        """
         wanted = node_control.status(folder)["resident_bytes"] - REGISTER_BYTES
         deadline = time.monotonic() + _REGISTER_WAIT_S
         while (
@@ -267,7 +271,11 @@ def _check_weights(device: torch.device) -> None:
 
 
 def _as_model(values: torch.Tensor, device: torch.device) -> torch.nn.Module:
-    """Keep int8 values as vllm-ascend keeps W4A8 experts: in the NZ format, viewed as int32."""
+    """Return a model that has `values` as its weights on `device`, to test hashing them.
+
+    On an NPU, int8 values are stored as vllm-ascend stores W4A8 experts: in the tiled NZ format,
+    viewed as int32.
+    """
     weight = values.to(device, copy=True)
     if device.type == "npu":
         import torch_npu

@@ -13,7 +13,10 @@ from ascend_store.settings import format_size
 
 _STUCK_LEASE_S = 60
 _INTENTIONAL_FIELDS = {"cache_prefix", "weights", "model.weights"}
-"""Fields that operators also vary on purpose, as in a rollout of new weights."""
+"""The namespace fields in which engines may differ on purpose, as in a rollout of new weights.
+
+A near miss in one of these is reported as a warning, and not as a fault.
+"""
 _NEW_PROMPT_REASONS = {"not_stored", "no_checkpoint"}
 _TIER_REMEDIES = {
     "disk": "Check that the --disk folder exists, is writable, and has free space.",
@@ -68,7 +71,11 @@ def node(state: Json, version: str) -> Iterator[Finding]:
 
 
 def tiers(state: Json, probes: list[Json] | None) -> Iterator[Finding]:
-    """Check a node's lower tiers. `probes` is None if no round trip could be requested."""
+    """Check a node's disk and backend.
+
+    `probes` has the results of writing and reading a test value in each tier. It is None if the
+    node could not be asked to run that test.
+    """
     for tier in filter(state.__contains__, _TIER_REMEDIES):
         own = (p for p in probes or () if (p["node"], p["tier"]) == (state["node"], tier))
         probe, status = next(own, None), state[tier]
@@ -144,9 +151,10 @@ def switches(nodes: list[Json], rules: list[Json]) -> Iterator[Finding]:
 
 
 def namespaces(nodes: list[Json], known: list[Json]) -> Iterator[Finding]:
-    """Check for near misses among the namespaces of attached engines.
+    """Report each pair of attached engines whose namespaces are almost equal, but share no pages.
 
-    Other namespaces are ignored, since every change of model leaves a near miss behind.
+    Namespaces that no attached engine uses are ignored, since every change of a model leaves such a
+    near miss behind.
     """
     users = {e["namespace"]: e["name"] for s in nodes for e in s["engines"] if e["namespace"]}
     pairs: dict[frozenset[str], Finding] = {}
@@ -177,7 +185,9 @@ def saves(state: Json) -> Iterator[Finding]:
 
 
 def reserves(nodes: list[Json], rules: list[Json]) -> Iterator[Finding]:
-    """Check whether tenants' reserves take all of some node's memory."""
+    """Check whether the memory that tenants' quotas reserve adds up to all of some node's
+    memory.
+    """
     reserved = sum(rule["quota"]["reserved_bytes"] for rule in rules if "quota" in rule)
     if full := [state["node"] for state in nodes if reserved >= state["capacity_bytes"]]:
         text = f"tenants reserve {format_size(reserved)}, all the memory of {', '.join(full)}"
@@ -186,7 +196,10 @@ def reserves(nodes: list[Json], rules: list[Json]) -> Iterator[Finding]:
 
 
 def misses(summary: Json) -> Iterator[Finding]:
-    """Check whether one reason, other than new prompts, cost a tenth of the recent tokens."""
+    """Warn of each miss reason that accounts for a tenth or more of the last 10 minutes' tokens.
+
+    The reasons that any new prompt has (`not_stored` and `no_checkpoint`) are skipped.
+    """
     total = summary["hit_tokens"] + summary["missed_tokens"]
     for miss in summary["misses"]:
         if miss["reason"] not in _NEW_PROMPT_REASONS and miss["num_tokens"] >= 0.1 * total > 0:

@@ -14,7 +14,9 @@ from ascend_store.engines.vllm.command_line import CommandLine
 
 
 def replaced_connectors(folder: Path) -> Iterator[Finding]:
-    """Yield a fault for each server whose connector vLLM has replaced, unless its `dir` differs."""
+    """Yield a fault for each vLLM server on this host in which `--kv-offloading-size` has replaced
+    the pool's connector. Servers that name another pool folder than `folder` are skipped.
+    """
     # A wrapper such as `sudo` has its server's options, and is reported together with it.
     pids: dict[CommandLine, list[str]] = {}
     for process in Path("/proc").glob("[0-9]*"):
@@ -30,7 +32,11 @@ def replaced_connectors(folder: Path) -> Iterator[Finding]:
 
 
 def _may_use_folder(folder: Path, given: CommandLine, process: Path) -> bool:
-    """Return False only if the server names a pool folder other than `folder`."""
+    """Return whether a vLLM server may be meant to use the pool in `folder`.
+
+    It is False only if the server's options or environment name another folder. `process` is the
+    server's folder in /proc.
+    """
     variables = dict(word.partition("=")[::2] for word in _read_nul_separated(process / "environ"))
     named = dict(given.transfer_fields).get("dir") or variables.get("ASCEND_STORE_DIR")
     if named and named.startswith("~/"):

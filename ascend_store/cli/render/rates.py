@@ -104,7 +104,11 @@ def _tokens(counts: Counter[str]) -> Json:
 
 
 def _estimates(nodes: list[Json]) -> list[Json]:
-    """Return the fleet's hit rate if every node had each multiple of its memory."""
+    """Return the estimated hit rate of all these nodes together, for other sizes of memory.
+
+    Each element has a `memory_factor`, such as 2 for twice the memory on every node, and the
+    `hit_rate` at that size.
+    """
     asked, hits = 0, Counter[float]()
     for estimates in (node["estimates"] for node in nodes if "estimates" in node):
         asked += estimates["tokens_asked"]

@@ -12,7 +12,7 @@ from ascend_store.engines.hugging_face import local_folder
 
 _FOLDER_FORMATS = {"auto", "hf", "safetensors", "fastsafetensors", "instanttensor", "mistral", "pt"}
 _FOLDER_FORMATS |= {"npcache", "runai_streamer", "sharded_state", "bitsandbytes", "layered"}
-"""The load formats that take the weights from the model's own folder."""
+"""The values of the engine's `--load-format` that read the weights from the model's own folder."""
 
 
 class WeightSource(NamedTuple):

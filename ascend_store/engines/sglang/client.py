@@ -28,16 +28,26 @@ logger = logging.getLogger(__name__)
 
 _BACKGROUND_INTERVAL_S = 0.25
 _POLL_S = 0.001
-"""The longest that a lookup waits while it holds the lock, which the scheduler's thread needs."""
+"""The longest that a lookup polls for its reply before it releases the client's lock. SGLang's
+scheduler thread needs that lock too.
+"""
 _CATCH_UP_S = 0.02
-"""How long the scheduler's thread waits, once, for the epoch of a node that has restarted."""
+"""How long `epochs` blocks SGLang's scheduler thread for a restarted node to send its current
+epochs. If they do not arrive in time, later calls do not wait again.
+"""
 MISSED_INVALIDATION = "unheard"
-"""A pseudo-namespace whose epoch rises whenever an invalidation may have been missed."""
+"""A key in the result of `epochs` that names no real namespace.
+
+Its value rises whenever this rank may have missed an invalidation, so that `Generations` reacts as
+it would to a real one.
+"""
 _MAX_LOCATIONS = 1 << 18
 
 
 class HostPages(NamedTuple):
-    """Consecutive pages of one host pool."""
+    """Consecutive pages of one prompt, in one of SGLang's host pools (its KV cache in host
+    memory).
+    """
 
     pool: HostPool
     hashes: Sequence[str]
@@ -72,9 +82,10 @@ class BlockingPoolClient:
         self._reports = StatsReporter(lookup_client, time.monotonic())
         self._queued_reports: deque[Callable[[], None]] = deque(maxlen=16 * MAX_BUFFERED_REQUESTS)
         self._locations: OrderedDict[bytes, tuple[int, bytes]] = OrderedDict()
-        """The tier and layout of each page that a lookup found.
+        """For each page key that a lookup found, the page's tier and encoded layout, for the later
+        load.
 
-        The usual case is omitted: a page in the node's memory, in this engine's layout.
+        The usual case has no entry: a page in the node's memory, in this engine's own layout.
         """
         self._is_closed, self._wake = False, threading.Event()
         self._thread = threading.Thread(
@@ -103,7 +114,10 @@ class BlockingPoolClient:
         num_tokens: int = 0,
         is_repeat: bool = False,
     ) -> list[LookupResult]:
-        """Look up a chain, and return one result for each host pool, or raise `PoolError`."""
+        """Look up a prompt's pages, given by SGLang's page `hashes`, or raise `PoolError`.
+
+        Return one result for each of SGLang's host pools in `pools`, in the same order.
+        """
         is_repeat = is_repeat or self._ranks.own_rank > 0
         for _ in range(2):  # A retry uses the newer epoch from the first reply.
             epoch = self.control.epoch(namespace.id)
@@ -133,7 +147,9 @@ class BlockingPoolClient:
         return replies
 
     def epochs(self) -> dict[str, int]:
-        """Read the pending notifications, and return each invalidated namespace's epoch."""
+        """Read the node's pending notifications, and return the latest epoch of each namespace that
+        has been invalidated, by the namespace's id.
+        """
         with self._lock:
             if self._was_caught_up and not self._catch_up(_CATCH_UP_S):
                 self._was_caught_up = False
@@ -142,13 +158,20 @@ class BlockingPoolClient:
             return dict(self._epochs)
 
     def adopt(self, epochs: Mapping[str, int]) -> None:
-        """Adopt these epochs, which another rank's node may have received first."""
+        """Raise this rank's epochs to the given ones, which are keyed by namespace id.
+
+        Another rank may have learned of an invalidation from its node before this rank has.
+        """
         with self._lock:
             for namespace, epoch in epochs.items():
                 self._on_control(namespace, epoch, self.control.mode)
 
     def load(self, namespace: Namespace, epoch: int, pages: HostPages) -> tuple[int, Reason | None]:
-        """Load pages. Return how many leading ones are filled, and why the rest are not."""
+        """Copy pages from the pool into SGLang's host memory.
+
+        Return the number of leading pages that were loaded, and the reason why the rest were not,
+        or None.
+        """
         if self.control.mode is not Mode.ON:
             return 0, Reason.SWITCHED_OFF
         run = self._page_copy(namespace, epoch, pages)
@@ -189,7 +212,11 @@ class BlockingPoolClient:
         self._queue_report(partial(self._reports.record_request, stats))
 
     def invalidate(self, namespace: Namespace, pool: HostPool) -> None:
-        """Start a new epoch of the namespace, and pass it to the node with an empty lookup."""
+        """Invalidate the namespace by raising its epoch.
+
+        The node learns of the new epoch from a lookup of no pages, since every lookup carries the
+        epoch.
+        """
         with self._lock:
             self._read_notifications()
             epoch = max(int(time.time()), self.control.epoch(namespace.id) + 1)
@@ -239,7 +266,7 @@ class BlockingPoolClient:
         try:
             with self._lock:
                 for lookup in lookups:
-                    # Each must be ended below.
+                    # Each lookup that is started here must be ended below.
                     tickets.append(self._lookup_client.start_lookup(lookup))
             while len(replies) < len(tickets):
                 with self._lock:
@@ -315,7 +342,10 @@ class BlockingPoolClient:
                 self._reports.send(time.monotonic(), at_once=True)
 
     def _catch_up(self, wait_s: float) -> bool:
-        """Connect if needed. Return whether the node's epoch is known, or there is no node."""
+        """Connect to the node if needed, and wait up to `wait_s` for its current epochs.
+
+        Return True if they have arrived, or if no node is running.
+        """
         try:
             return self._lookup_client.has_caught_up(wait_s)
         except PoolError:

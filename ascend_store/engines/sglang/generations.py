@@ -48,7 +48,9 @@ class NewGeneration(NamedTuple):
 
     epochs: Mapping[str, int]
     token: str
-    """A random value, so that no client can put a future tag into its own `extra_key`."""
+    """The random part of the tag that later requests get in their `extra_key`. It is random so that
+    no client can predict the tag and use it in advance.
+    """
 
 
 class Generation(NamedTuple):
@@ -56,12 +58,18 @@ class Generation(NamedTuple):
 
     tag: str
     epochs: Mapping[str, int]
-    """Each namespace's latest epoch that began before any of this generation's KV was computed."""
+    """For each namespace id, the latest epoch that began before any KV of this generation's
+    requests was computed.
+    """
     keys: PageKeys
 
 
 class Generations:
-    """Tags one scheduler's requests. Any other thread may only read `current`."""
+    """Appends a tag to the `extra_key` of one scheduler's requests after an invalidation, so that
+    they cannot reuse KV that SGLang cached before it.
+
+    Threads other than the scheduler's may only read `current`.
+    """
 
     def __init__(self, scheduler: Any) -> None:
         self._scheduler = scheduler
@@ -71,10 +79,14 @@ class Generations:
         """How SGLang divides a request into pages. None unless the pool is its storage backend."""
         self._may_hold_kv = is_built(scheduler)
         self._current_sessions: set[str] = set()
-        """The streaming sessions that have had a turn under the current tag."""
+        """The ids of SGLang's streaming sessions that have had a turn since the last invalidation,
+        and so hold no KV from before it.
+        """
 
     def epoch_of(self, req: Any) -> int:
-        """Return the latest epoch that is known to have begun before all of the request's KV."""
+        """Return the pool's latest epoch that is known to have begun before any of the request's KV
+        was computed. It is 0 for a request that arrived before the last invalidation.
+        """
         current = self.current
         is_current = (req.extra_key or "").endswith(current.tag)
         epochs = [epoch for name, epoch in current.epochs.items() if name != MISSED_INVALIDATION]
@@ -96,7 +108,9 @@ class Generations:
             received.insert(0, NewGeneration(epochs, gather(secrets.token_hex(8))[0]))
 
     def around_idle(self, on_idle: Call, *args: object, **kwargs: object) -> Any:
-        """Flush the caches if they hold KV of an earlier generation and a flush is safe."""
+        """Run SGLang's `on_idle`. First flush SGLang's caches, if they may hold KV from before an
+        invalidation and a flush is safe.
+        """
         if self.current.tag and self._can_flush():
             self._scheduler.flush_cache(empty_cache=False)
         return on_idle(*args, **kwargs)
@@ -118,12 +132,18 @@ class Generations:
         )
 
     def _is_offloading(self) -> bool:
-        """Return whether decode output is being saved. A flush does not wait for that."""
+        """Return whether this decode server is still saving the KV of generated tokens. SGLang's
+        cache flush does not wait for those saves.
+        """
         offloader = self._scheduler.decode_offload_manager
         return offloader is not None and bool(offloader.ongoing_backup)
 
     def begin(self, request: NewGeneration) -> None:
-        """Start a generation. It gets a tag only if older KV may be cached."""
+        """Start a new generation of requests, after an invalidation.
+
+        If SGLang's caches may hold KV, later requests get a new tag in their `extra_key`, so that
+        they cannot hit that KV.
+        """
         for source in self.sources:
             source.adopt(request.epochs)
         if self._may_hold_kv:
@@ -135,7 +155,9 @@ class Generations:
             self.current = self.current._replace(epochs=request.epochs)
 
     def on_flush(self) -> None:
-        """Drop the tag, since SGLang has emptied its caches."""
+        """Stop tagging new requests. SGLang has emptied its caches, so no invalidated KV is left in
+        them.
+        """
         if not self._is_offloading():
             self.current = Generation("", self.current.epochs, PageKeys(is_tagged=False))
             self._may_hold_kv = bool(self._scheduler.waiting_queue)  # A paused server has a queue.
@@ -167,7 +189,9 @@ class Generations:
             self._current_sessions.add(session_id)
 
     def around_use_of_keys(self, method: Call, req: Any, *args: object, **kwargs: object) -> Any:
-        """Record a request's keys before a method that may look them up or save them."""
+        """Run an SGLang method that may look up or save a request's pages, after recording which of
+        the pool's keys those pages have (see `_record_keys`).
+        """
         self._record_keys(req)
         return method(req, *args, **kwargs)
 
@@ -182,7 +206,11 @@ class Generations:
         return bool(offload(req, *args, **kwargs))
 
     def _record_keys(self, req: Any) -> None:
-        """Record the pool's keys for the pages that a tagged request has so far."""
+        """Record how SGLang's page keys for a tagged request map to the pool's keys.
+
+        A tag in `extra_key` changes SGLang's keys, and the pool uses the keys without the tag. The
+        pages of a request with unverified input are recorded as excluded from the pool.
+        """
         current, spec, extra_key = self.current, self.spec, req.extra_key
         if spec is None or not extra_key or _TAG not in extra_key:
             return

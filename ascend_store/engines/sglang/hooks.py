@@ -228,7 +228,9 @@ class OptionalAbility:
 
     @cached_property
     def lacks(self) -> list[str]:
-        """The names of the needs that the installed SGLang does not meet."""
+        """The names of the SGLang symbols that this feature needs, and that the installed SGLang
+        lacks.
+        """
         return missing(self.needs, PACKAGE)
 
     @property
@@ -368,7 +370,9 @@ KV_ARGS = (
     *("aux_data_ptrs", "aux_data_lens", "aux_item_lens", "swa_kv_cache_layout"),
     *("page_size", "gpu_id", "num_draft_entries", "draft_kv_head_num"),
 )
-"""The fields of `KVArgs` that describe a rank's buffers. That class only annotates them."""
+"""The fields of SGLang's `KVArgs` that describe a rank's buffers. That class declares them only as
+type annotations, with no values.
+"""
 
 # Optional. Each is turned off with one line in the log.
 

@@ -21,13 +21,16 @@ class Ranks(NamedTuple):
 
     own_rank: int
     location_ids: tuple[str, ...]
-    """Each rank's node, as in `RankLayout.node`."""
+    """For each rank, an id of the node that it uses. Ranks that use the same node have equal ids.
+    """
     stage: str
     """Identifies the layers that these ranks hold. It is empty if they hold all layers."""
     is_replicated: bool
     """Whether all ranks hold the same KV, as with MLA. SGLang then saves only on the first rank."""
     num_heads: int
-    """The result of `namespace_fields.num_plain_heads`."""
+    """The model's total number of KV heads, or 0 if pages cannot be split by head for another TP
+    size.
+    """
 
 
 class HostPool:
@@ -80,7 +83,8 @@ def has_bytes(pool: Any) -> bool:
 
 
 def _spans(pool: Any, num_pages: int) -> list[torch.Tensor]:
-    """Return a strided `[pages, bytes]` view for each contiguous span of a page.
+    """Return the host pool's memory as a list of strided `[pages, bytes]` views. A page consists of
+    several contiguous byte ranges, and there is one view for each.
 
     Every kind of host pool can report a page's addresses, but too slowly to do so at each copy.
     """

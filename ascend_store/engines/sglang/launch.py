@@ -20,7 +20,9 @@ _is_registered = False
 
 
 def register() -> None:
-    """Extend SGLang's check of its server arguments with a check of the APIs that we need."""
+    """Extend SGLang's check of its server arguments, so that it also checks that SGLang has the
+    APIs that the integration needs.
+    """
     global _is_registered
     if not hooks.LAUNCH_CHECK.fits:
         logger.warning("%s", versions.disabled_message(hooks.LAUNCH_CHECK))
@@ -42,7 +44,9 @@ def storage_class() -> type:
 
 
 def has_checked_storage() -> bool:
-    """Return whether the launcher has already logged the storage backend's warnings."""
+    """Return whether SGLang's launcher has already checked the storage backend's requirements and
+    logged their warnings, so that a scheduler need not repeat them.
+    """
     return _is_registered and _selects_pool_storage(namespace_fields.arguments())
 
 

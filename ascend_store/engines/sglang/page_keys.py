@@ -5,7 +5,9 @@ from collections.abc import Sequence
 from ascend_store.core.reasons import PoolError, Reason
 
 _MAX_PAGES = 1 << 17
-"""A table remembers at least this many of the most recent pages, and at most twice as many."""
+"""A `PageKeys` table remembers at least this many of the most recent pages, and at most twice as
+many.
+"""
 
 
 class PageKeys:

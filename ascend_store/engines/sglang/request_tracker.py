@@ -24,9 +24,9 @@ class PrefixMatch(NamedTuple):
 
     num_hit_pages: int
     num_full_pages: int
-    """The leading pages that all full-attention pools have.
+    """The number of leading pages that were found for all full-attention layers.
 
-    The hit is shorter than this if a checkpoint is missing.
+    The hit is shorter than this if the sliding-window or Mamba state at its end is missing.
     """
     tiers: bytes
     miss_reason: Reason
@@ -43,10 +43,16 @@ class RequestTrace:
     num_tokens: int
     request: "weakref.ref[Any]"
     is_stored: bool
-    """If False, the node does not get the request's id, so nobody can pin or record its keys."""
+    """Whether the request's KV may be saved. If not, the node is not given the request's id, so
+    that nobody can pin its pages or record its keys.
+    """
     match: PrefixMatch | None = None
     why_not_loaded: Reason = Reason.BYPASSED
-    """`BYPASSED` until a load begins, since SGLang skips a hit that is short or has no room."""
+    """The miss reason to report for pages that the lookup found, but that were not loaded.
+
+    It is `BYPASSED` until a load begins, since SGLang skips a hit that is short, or for which it
+    has no free memory.
+    """
 
 
 class RequestTracker:
@@ -65,7 +71,10 @@ class RequestTracker:
     def around_prefetch(
         self, tree_cache: Any, prefetch: Call, req: Any, *args: object, **kwargs: object
     ) -> Any:
-        """Start tracing a new request. The trace is dropped if the request is garbage-collected."""
+        """Run SGLang's prefetch from storage, and create a `RequestTrace` if the request has none.
+
+        The trace is dropped when the request is garbage-collected.
+        """
         tree_cache.hicache_storage_pass_prefix_keys = True  # So that a save names its parent.
         traces, name = self._traces, req.rid
         if name not in traces or traces[name].request() is not req:
@@ -75,7 +84,11 @@ class RequestTracker:
         return prefetch(req, *args, **kwargs)
 
     def around_lookup(self, query: Call, operation: Any, *args: object, **kwargs: object) -> Any:
-        """Run a lookup with all the preceding keys. SGLang omits those of its last tree node."""
+        """Run SGLang's storage lookup, after setting `operation.prefix_keys` to the keys of all
+        earlier pages of the prompt.
+
+        SGLang's own list omits the keys in the last node of its radix tree.
+        """
         trace = self._traces.get(operation.request_id)
         operation.prefix_keys = [operation.last_hash] if operation.last_hash else []
         if operation.last_hash and trace and (req := trace.request()):
@@ -91,7 +104,9 @@ class RequestTracker:
     def around_operation(
         self, method: Call, operation: Any, *args: object, **kwargs: object
     ) -> Any:
-        """Run a lookup or a load, with its request as this thread's `current`."""
+        """Run SGLang's lookup or load, so that `current` returns that operation's request on this
+        thread in the meantime.
+        """
         self._local.trace = self._traces.get(operation.request_id)
         try:
             return method(operation, *args, **kwargs)
@@ -99,7 +114,9 @@ class RequestTracker:
             self._local.trace = None
 
     def around_batch(self, run_batch: Call, batch: Any, *args: object, **kwargs: object) -> Any:
-        """Report each request that is in its first forward pass, and end its trace."""
+        """Run SGLang's `run_batch`. For each request whose first forward pass this is, report its
+        hits and misses to the node, and stop tracing it.
+        """
         if self._traces and batch.forward_mode.is_extend():
             for req in batch.reqs:
                 # SGLang counts a request's hits once, and not again after a retraction.

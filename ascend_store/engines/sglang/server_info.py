@@ -18,7 +18,7 @@ logger = logging.getLogger(__name__)
 
 
 class ServerInfo(NamedTuple):
-    """What the storage backend needs to know about its server.
+    """What the storage backend needs to know about the SGLang server in which it runs.
 
     `fields` go into the namespace. `lookahead` is 1 with an EAGLE draft model, whose keys also
     cover the next token. `num_heads` is the result of `namespace_fields.num_plain_heads`.

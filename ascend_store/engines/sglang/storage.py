@@ -247,7 +247,12 @@ class AscendPoolStorage(HiCacheStorage):
         self._client.describe(model, role, namespace, namespace_info, self._server.name)
 
     def _resolve(self, pages: HostPages, is_save: bool) -> tuple[Namespace, int, HostPages]:
-        """Return the pages' namespace, epoch and keys in the pool, or raise `PoolError`."""
+        """Return the current namespace, its epoch, and `pages` with SGLang's keys replaced by the
+        pool's.
+
+        Raise `PoolError` if the pages must not be loaded or saved at present, for example while the
+        weights change.
+        """
         if isinstance(namespace := self._namespace, Reason):
             raise PoolError(namespace)
         epoch = self._client.control.epoch(namespace.id)
@@ -257,7 +262,8 @@ class AscendPoolStorage(HiCacheStorage):
         if is_save and self._hooks.weights.has_old_kv:
             raise PoolError(Reason.STALE)
         if is_save and epoch > generation.epochs.get(namespace.id, 0):
-            raise PoolError(Reason.INVALIDATED)  # no request has arrived since then
+            # No request has arrived since the invalidation, so this KV predates it.
+            raise PoolError(Reason.INVALIDATED)
         parent = generation.keys.translate([pages.parent])[0] if pages.parent else ""
         hashes = generation.keys.translate(pages.hashes)
         return namespace, epoch, pages._replace(hashes=hashes, parent=parent)
@@ -265,7 +271,10 @@ class AscendPoolStorage(HiCacheStorage):
     def _lookup(
         self, prefix_keys: list[str], keys: list[str], transfers: Sequence[Any]
     ) -> tuple[Any, PrefixMatch]:
-        """Look up `keys`. The node gets the whole chain, which its eviction policy needs."""
+        """Look up the pages `keys`, which follow the pages `prefix_keys` in the prompt.
+
+        The node is sent the keys of both, because its eviction policy needs the whole chain.
+        """
         if isinstance(namespace := self._namespace, Reason):
             raise PoolError(namespace)
         chain = prefix_keys + keys
@@ -349,7 +358,11 @@ class AscendPoolStorage(HiCacheStorage):
 def _by_pool(
     copy: Callable[[Any, Any], list[bool]], transfers: Sequence[Any], extra_info: Any
 ) -> _Results:
-    """Run the transfers, and concatenate each pool's results so that no failure is overwritten."""
+    """Call `copy` for each `PoolTransfer`, and return the results of all pages by host pool name.
+
+    Several transfers may name one host pool. Their results are concatenated, so that a success
+    cannot overwrite a failure.
+    """
     results: _Results = {}
     for transfer in transfers:
         results.setdefault(transfer.name, []).extend(copy(transfer, extra_info))
@@ -357,12 +370,15 @@ def _by_pool(
 
 
 def _prefix_keys(extra_info: Any) -> list[str] | None:
-    """Return the keys of the chain that come before a call's own keys."""
+    """Return SGLang's keys for the prompt's pages that precede the pages of this storage call, or
+    None if SGLang has not passed them.
+    """
     return None if extra_info is None else extra_info.prefix_keys
 
 
 def _valid_hit_ends(tiers: bytes, window: int) -> np.typing.NDArray[np.bool_]:
-    """Return for each page whether a hit can end with it.
+    """Return for each page whether a hit can end with it. `tiers` has one byte for each page, which
+    is 0 if the page is absent.
 
     A hit that ends with a page needs the `window` pages that end there. If `window` is 0, it needs
     all pages up to there.

@@ -21,7 +21,9 @@ from ascend_store.settings import load_settings
 logger = logging.getLogger(__name__)
 
 _RESTORE_WAIT_S = 2.0
-"""Until this long after hashing began, `restore` waits for the digest instead of missing."""
+"""`restore` waits for the digest of the weights until this long after hashing began. If the digest
+is still not ready, the restore is a miss.
+"""
 _SAVE_WAIT_S = 60.0
 _BLOCK_SIZE = 16
 _SUPPORTED_LAYERS = {DynamicLayer, DynamicSlidingWindowLayer}
@@ -57,7 +59,9 @@ class PromptCache:
             one_token = torch.zeros(1, 1, dtype=torch.long, device=model.device)
             model(one_token, cache=probe, use_cache=True)
         self._templates = _tensors(probe)
-        """The K and V of each layer for one token, which give the shapes, dtypes and devices."""
+        """The K and V tensors of each layer for one token. Only their shapes, dtypes and devices
+        are used.
+        """
         if not self._templates or any(t is None or t.shape[::2] != (1, 1) for t in self._templates):
             raise UnsupportedError(f"{type(model).__name__} does not keep keys and values by token")
         self._state = ModelState(model)

@@ -30,9 +30,10 @@ class EngineBlocks:
 
     @contextmanager
     def with_checkpoints(self, checkpoints: Checkpoints | None) -> Iterator[None]:
-        """Let `sources` return this step's detached Mamba checkpoints while the context lasts.
+        """Within this context, let `sources` also return the blocks of `checkpoints`.
 
-        A later step may reuse their blocks, unless `hold` references them.
+        Those are the blocks outside any block table to which this step writes Mamba states. A later
+        step may reuse them, unless `hold` references them.
         """
         self._checkpoints = checkpoints or {}
         try:
@@ -92,7 +93,11 @@ class EngineBlocks:
         ]
 
     def _checkpoint_block(self, request: "Request", group: int, index: int) -> int:
-        """Return the detached block that gets the state at block `index`'s end, or `ABSENT`."""
+        """Return the id of the block to which this step writes the request's Mamba state at the end
+        of block `index`, or `ABSENT`.
+
+        Such a block is not in the request's block table.
+        """
         by_request = self._checkpoints.get(self._stored.group_ids[group], {})
         offset, block_id = by_request.get(request.request_id, (0, ABSENT))
         end = (index + 1) * self._stored.spec.groups[group].block_size
@@ -118,5 +123,7 @@ class EngineBlocks:
 
 
 def final_tokens(request: "Request") -> int:
-    """Return how many tokens have final KV, which excludes steps in flight and their drafts."""
+    """Return how many of the request's tokens have KV that can no longer change. That excludes the
+    tokens, including draft tokens, of steps that are still in flight.
+    """
     return int(max(0, request.num_computed_tokens - release().num_in_flight_tokens(request)))

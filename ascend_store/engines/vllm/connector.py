@@ -140,9 +140,11 @@ class AscendPoolConnector(AscendHooks, _Base):
 
     @property
     def supports_divergent_local_hybrid_hits(self) -> bool:
-        """True for a decode engine's connector that never loads.
+        """Whether this connector allows vLLM's own prefix-cache hit to differ in length between the
+        groups of a hybrid model.
 
-        A MultiConnector supports this feature only if every one of its children does.
+        The pool cannot complete such a hit, so this is True only on a decode engine on which this
+        connector never loads. A MultiConnector allows such hits only if all of its children do.
         """
         return not self._options.loads and self._kv_transfer_config.kv_role == "kv_consumer"
 
@@ -172,7 +174,11 @@ class AscendPoolConnector(AscendHooks, _Base):
     # The scheduler side
 
     def set_xfer_handshake_metadata_pp_aware(self, metadata: object) -> None:
-        """Ignore the metadata, which may be a sibling's. The default raises under PP."""
+        """Ignore the workers' handshake metadata, which may belong to another child of a
+        MultiConnector.
+
+        vLLM's default implementation would raise under pipeline parallelism.
+        """
 
     def _on_handshake(self, core: "EngineCore") -> None:
         """Collect each rank's layout, and build the scheduler side unless it exists.

@@ -18,10 +18,16 @@ class ConnectorFeatures(Protocol):
     """What the features add to the `StoreScheduler`."""
 
     def hint(self, request: "Request") -> Hint | None:
-        """Return the request's hint. It is parsed once, and remembered until the request ends."""
+        """Return the hint in the request's parameters, or None. It is parsed once, and remembered
+        until the request ends.
+        """
 
     def transfer(self, request: "Request") -> Any:
-        """Return the request's side of a P/D transfer, or None. `RequestInfo` carries it."""
+        """Return this engine's state for the request's P/D transfer, as prefill or as decode
+        engine, or None if the request has no transfer.
+
+        The caller passes it to the store scheduler in `RequestInfo`.
+        """
 
     def on_bypass(self, request: "Request") -> None:
         """Stop waiting for a prefill engine, since this request runs without the pool."""

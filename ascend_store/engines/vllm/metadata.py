@@ -18,7 +18,9 @@ class Handshake:
     rank: int
     layout: RankLayout
     layers: dict[str, dict[str, str]]
-    """Each layer's `layer_fields`: what determines its bytes, apart from the parallel layout."""
+    """For each layer's name, the namespace fields that determine its bytes, apart from the parallel
+    layout (see `layer_fields`).
+    """
     model: dict[str, object]
     """The namespace fields from the model's config, as this worker sees it."""
 

@@ -255,7 +255,9 @@ WHERE_PRESENT = (
         if_missing="Engines share pages only if PYTHONHASHSEED is set.",
     ),
 )
-"""These exist only on some models or platforms, or in a running engine, so they are not checked."""
+"""The patches whose targets exist only on some models or platforms, or only in a running engine.
+The start-up check skips them.
+"""
 
 DIRECT_WRITES = (
     Patch(
@@ -343,7 +345,8 @@ DIRECT_WRITES = (
         if_missing="vLLM's metrics lack the pool's counts.",
     ),
 )
-"""State that is changed with plain statements, mostly for each block or each request.
+"""The attributes of vLLM that the integration changes with plain statements, and not through a
+`Patcher`. Most are written for each block or each request.
 
 `versions/interface.py` has their start-up check, and a test keeps this list complete.
 """

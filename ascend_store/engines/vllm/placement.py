@@ -14,7 +14,9 @@ class ConnectorPlacement(NamedTuple):
 
     is_only_connector: bool
     follows_another: bool
-    """Whether an earlier child of a MultiConnector serves a request first, if it has a hit."""
+    """Whether another connector precedes the pool's in a MultiConnector. If that connector has a
+    hit, vLLM uses it instead of the pool's.
+    """
     siblings: list[Any]
     """The other connectors, including those in nested MultiConnectors."""
 

@@ -142,10 +142,14 @@ class ConnectorScheduler(SchedulerPlugin):
         # Data-parallel replicas step in lockstep, so if one waited, all of them would.
         self._may_wait = config.parallel_config.data_parallel_size == 1
         self.may_sleep = self._may_wait and options.settings.handover
-        """Whether `idle_seconds` can ever be more than 0."""
+        """Whether the engine may ever sleep while its requests wait for a prefill engine (see
+        `idle_seconds`).
+        """
         self._requests: dict[str, Request] = {}
-        self._num_local: dict[str, int] = {}  # from a match until the request's first step
-        self._matched: set[str] = set()  # in this step
+        # By request id, the tokens that hit vLLM's own prefix cache. An entry lasts from `match`
+        # until the request's first step.
+        self._num_local: dict[str, int] = {}
+        self._matched: set[str] = set()  # the ids of the requests matched in this step
         self._bypassed: dict[str, Reason] = {}
         self._awaits_digest = False  # whether a request waited for a digest in this step
         self.loaded: WeakSet[Request] = WeakSet()
@@ -238,7 +242,9 @@ class ConnectorScheduler(SchedulerPlugin):
         )
 
     def step(self, output: "SchedulerOutput") -> ConnectorMetadata:
-        """Follow one pass of vLLM's scheduler, and return the jobs for the workers."""
+        """Update the store scheduler from vLLM's `SchedulerOutput`, and return the loads and saves
+        for the workers to run.
+        """
         self.features.on_step()
         scheduled = output.num_scheduled_tokens
         if scheduled:
@@ -288,7 +294,8 @@ class ConnectorScheduler(SchedulerPlugin):
             self.finish(request)
 
     def take_counts(self) -> dict[str, int]:
-        """Return the growth of each count since the last report.
+        """Return how much each of the connector's counters has grown since the last report, by the
+        counter's name. The result is empty if no report is due.
 
         A busy engine reports once a second. An idle one reports at once, since it may not step
         again.
@@ -308,7 +315,9 @@ class ConnectorScheduler(SchedulerPlugin):
         return self.features.take_events()
 
     def on_idle(self) -> None:
-        """Poll the digests and the node while the engine is idle, as a step would."""
+        """Poll the workers for their digests of the weights, and the node for its messages. An idle
+        engine runs no step that would do so.
+        """
         self.weight_checks.poll()
         self.namespaces.namespace()  # announces the namespace once the digests are ready
         self._pool.attach()
@@ -338,7 +347,9 @@ class ConnectorScheduler(SchedulerPlugin):
         return 0.0 if len(self.store.jobs) else self.features.idle_seconds()
 
     def drain_saves(self) -> None:
-        """End every save now, and unref all of the engine's blocks."""
+        """Finish or cancel every save at once, and release all references that saves hold on vLLM's
+        blocks.
+        """
         store = self.store
         if store.jobs.num_held_blocks:
             replies = self._rpc(worker.rpc_drain, store.take_jobs(), store.jobs.last_job_id)
@@ -377,7 +388,9 @@ class ConnectorScheduler(SchedulerPlugin):
         return list(executor.collective_rpc(function, args=(self._position, *args)))
 
     def _has_requests(self) -> bool:
-        """Return whether a request is under way, or waits in the queue of a server's engine."""
+        """Return whether vLLM's scheduler has an unfinished request, or a new request is waiting in
+        the engine core's input queue.
+        """
         from vllm.v1.engine import EngineCoreRequestType
 
         queued = () if self._in_process else tuple(self._core.input_queue.queue)
@@ -417,7 +430,12 @@ class ConnectorScheduler(SchedulerPlugin):
         )
 
     def _first_step(self, request: "Request", output: "SchedulerOutput") -> None:
-        """Stop saving a request that is starting, if its KV may not match its keys."""
+        """Check a request that vLLM has just started or resumed, and stop saving it if its KV may
+        not match its keys.
+
+        That can happen when it builds on KV from earlier weights, another adapter content, or
+        before an invalidation.
+        """
         lora = request.lora_request
         if lora is not None and has(Ability.ADAPTERS) and lora.load_inplace:
             self.drop_adapter(lora.lora_int_id)
@@ -470,7 +488,11 @@ class ConnectorScheduler(SchedulerPlugin):
         )
 
     def _start_saving(self, request: "Request") -> None:
-        """Start saving a request that began before its digest was known, once it is known."""
+        """Start saving a request that began while the weights or its LoRA adapter were being
+        hashed.
+
+        If hashing has still not finished, this does nothing, and must be called again.
+        """
         if self.invalidator.is_outdated(request):
             self.store.stop_saving(request.request_id, Reason.INVALIDATED)
         elif (prompt := self._request_info(request)) is not None:
@@ -481,10 +503,10 @@ class ConnectorScheduler(SchedulerPlugin):
             self.store.stop_saving(request.request_id)
 
     def _record_media(self, request: "Request") -> None:
-        """Record the request's media, and stop saving other requests that those may corrupt.
+        """Record the media identifiers that this request's client supplied, and stop saving any
+        other request that has an item with one of them.
 
-        An item with a client's `uuid` can reach a running request with the same identifier, through
-        vLLM's caches.
+        vLLM's caches could give that other request this client's item in place of its own.
         """
         media = self.namespaces.media
         if media.record(request):
@@ -493,7 +515,11 @@ class ConnectorScheduler(SchedulerPlugin):
                     self.store.stop_saving(other.request_id, Reason.MEDIA_UUID)
 
     def _max_tokens(self, request: "Request") -> int | None:
-        """Return how many of the request's tokens the pool may hold, or None if it may hold all."""
+        """Return how many of the request's leading tokens may be loaded or saved, or None for no
+        limit.
+
+        The limit is at the first media item whose identifier cannot be trusted.
+        """
         start = self.namespaces.media.first_untrusted_token(request)
         # A drafter's KV for a token depends on the tokens just after it.
         return None if start is None else max(0, start - self.store.spec.lookahead)

@@ -44,7 +44,9 @@ _DRAIN_TIMEOUT_FACTOR = 10
 """`drain` waits for at most this multiple of the `transfer_timeout` setting."""
 
 _workers: "weakref.WeakValueDictionary[object, ConnectorWorker]" = weakref.WeakValueDictionary()
-"""The `ConnectorWorker`s in this process, through which the `rpc_` functions find theirs."""
+"""The `ConnectorWorker`s in this process, by `_registry_key`. The `rpc_` functions are given only
+vLLM's worker, and find its `ConnectorWorker` here.
+"""
 
 
 def _registry_key(config: "VllmConfig", position: int) -> object:

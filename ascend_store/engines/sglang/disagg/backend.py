@@ -43,7 +43,7 @@ from ascend_store.settings import load_settings
 
 _LOOPBACK = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 _current_request: ContextVar[Any] = ContextVar("current_request", default=None)
-"""The request for which SGLang is creating a sender or a receiver."""
+"""The `Req` for which SGLang is creating a KV sender or receiver, or None at other times."""
 
 
 @cache
@@ -145,14 +145,22 @@ class Manager(BaseKVManager):
                 session.abort("changed its weights")
 
     def epochs(self) -> dict[str, int]:
-        """Return the decode servers' highest epoch. No KV from before it may be sent to them."""
+        """Return the highest epoch that any decode server has reported, under the key "decode".
+
+        `Generations` treats a rise as an invalidation, so that this prefill server sends no KV that
+        it cached before that epoch.
+        """
         return {"decode": self.decode_epoch} if self.decode_epoch else {}
 
     def adopt(self, epochs: Mapping[str, int]) -> None:
-        """Do nothing, since a transfer uses no namespace."""
+        """Ignore the epochs that other ranks know of, since a P/D transfer uses no namespace."""
 
     def join(self, session: TransferSession, address: tuple[str, int], room: int | None) -> Any:
-        """Enter the room. Return the session's SGLang request, or None if that is unknown."""
+        """Make `session` join the room (the rendezvous of one request's ranks) on the prefill
+        server at `address`.
+
+        Return the SGLang `Req` that the session transfers, or None if that is unknown.
+        """
         if not self._is_registering:
             self._is_registering = True
             self.context.transport.transfer_client.register_for(self.context.groups[0].device)
@@ -167,14 +175,22 @@ class Manager(BaseKVManager):
         return request
 
     def block_ids(self, pages: object, states: Sequence[Any] | None, first: object) -> list[object]:
-        """Arrange SGLang's indices as one entry for each buffer group."""
+        """Return a request's block ids as a list with one entry for each `BufferGroup`.
+
+        The order is: the KV `pages`, then each kind of state in `states` (such as Mamba's), then
+        `first`, which locates the first output token.
+        """
         kinds = self.kv_args.state_types
         given = zip(kinds, states or [None] * len(kinds), strict=True)
         rows = [ids and ids[:1] if kind.value == "dsa_tail" else ids for kind, ids in given]
         return [pages, *rows, first]
 
     def mark_writes(self, forward_done: Any) -> Wait:
-        """Return a function that waits for the work queued so far, and for `forward_done`."""
+        """Return a function that blocks until the device has finished writing a request's blocks.
+
+        It waits for the work queued on the device so far, and for the event `forward_done` if that
+        is given.
+        """
         wait_for_stream = self.context.groups[0].device.mark()
 
         def wait() -> None:
@@ -185,7 +201,10 @@ class Manager(BaseKVManager):
         return wait
 
     def record_forward(self) -> Any:
-        """Return an event that follows the forward passes in flight, or None if none can be."""
+        """Return a device event that completes once the forward passes launched so far have ended.
+
+        Return None on a CPU, or if the scheduler does not overlap its steps with forward passes.
+        """
         if not get_schedule().launches_before_result or self._scheduler.device == "cpu":
             return None
         event = self._scheduler.device_module.Event(blocking=True)  # So that waiting does not spin.
@@ -318,7 +337,11 @@ class Receiver(_SessionHandle, BaseKVReceiver):
         return state
 
     def _keep_out_of_cache(self) -> None:
-        """Let the KV serve this request alone, so that it is neither cached nor saved."""
+        """Keep the received KV from being reused by other requests or saved to the pool.
+
+        If the SGLang request is unknown, this marks the server's whole cache as holding KV of
+        earlier weights.
+        """
         if self._request is None:
             self.kv_mgr.weights.has_old_kv = True
         else:

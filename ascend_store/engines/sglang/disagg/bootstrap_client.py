@@ -22,7 +22,10 @@ _session_ids = itertools.count(1)
 
 
 class RoomParticipant(Protocol):
-    """A session that is in a room. The client calls these methods on the client's thread."""
+    """One rank's transfer session, as `BootstrapClient` sees it.
+
+    The client calls these methods on its own thread.
+    """
 
     def on_message(self, message: Reply) -> None: ...
 
@@ -45,7 +48,7 @@ class BootstrapClient:
         self.has_ended = False
 
     def join(self, member: RoomParticipant, first: Message) -> bool:
-        """Assign a new session id to the `Join` message, and send it.
+        """Send a session's `Join` message, `first`, to the room server, under a new session id.
 
         Return False if the connection has ended. The first call starts the thread that connects.
         """
@@ -62,7 +65,10 @@ class BootstrapClient:
         return True
 
     def send(self, message: Message, is_last: bool = False) -> None:
-        """Send a session's message, unless the session has left. `is_last` removes the session."""
+        """Send a session's message to the room server, unless the session has left its room.
+
+        With `is_last`, the session leaves, and receives no further messages.
+        """
         with self._lock:
             if message.id in self._members:
                 self._send(message)

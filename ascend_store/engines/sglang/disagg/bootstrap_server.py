@@ -18,7 +18,9 @@ from ascend_store.protocol.wire import MAX_MESSAGE_BYTES, ProtocolError
 logger = logging.getLogger(__name__)
 
 IDLE_S = 60.0
-"""A rank disconnects after this long in no room. The server drops it after twice as long."""
+"""A rank closes its connection after this long with no transfer in progress. The room server closes
+an idle connection after twice as long.
+"""
 TICK_S = 0.1
 _decoder: msgspec.msgpack.Decoder[Request] = msgspec.msgpack.Decoder(Request)
 

@@ -32,7 +32,9 @@ class BufferGroup:
         num_heads: int,
         num_rows: int = 1,
     ) -> None:
-        """Each of `buffers` is `(address, total bytes, block bytes)`. `rank` is `(rank, size)`."""
+        """Describe a rank's buffers. Each of `buffers` is `(address, total bytes, bytes per
+        block)`, and `rank` is `(TP rank, TP size)`.
+        """
         self.name, self.device = name, device
         self._heads, self._num_rows = HeadRange(num_heads, 1), num_rows
         table = np.array([buffer for buffer in buffers if buffer[2]], np.int64).reshape(-1, 3)
@@ -47,7 +49,11 @@ class BufferGroup:
 
     @property
     def layout_summary(self) -> str:
-        """A summary of the buffers that is equal at every TP size that can read this group."""
+        """A description of the buffers' sizes per head, which a prefill and a decode server
+        compare.
+
+        It does not depend on the TP size, unless the data cannot be divided for another TP size.
+        """
         sizes = self._head_bytes.tolist()
         return f"{self._num_rows * sum(sizes)} bytes in {len(sizes)} buffers, {digest(sizes)[:12]}"
 
@@ -69,7 +75,10 @@ class BufferGroup:
         ]
 
     def _writers(self, reader: tuple[int, int], num_writers: int) -> dict[int, range]:
-        """Return the heads that a reader, given as `(rank, size)`, takes from each writer.
+        """Return a dict from prefill rank to the range of heads that one decode rank reads from it.
+
+        `reader` is the decode rank as `(TP rank, TP size)`, and `num_writers` is the prefill
+        server's TP size.
 
         If several writers hold the same head, the reader takes it from the writer whose position in
         its TP group corresponds to the reader's.

@@ -30,7 +30,9 @@ One page per block would need too many keys, and a full node has few free ranges
 """
 _POLL_S, _RETRY_S = 0.001, 0.005
 _HOLD_MARGIN_S = 1.0
-"""A hold outlasts its chunk's deadline by this much, so that the sender times out first."""
+"""The pool keeps a chunk's pages for this many seconds beyond the chunk's deadline, so that the
+sender times out before the pages can be evicted.
+"""
 _TRANSIENT_ERRORS = {Reason.POOL_FULL, Reason.OVER_QUOTA, Reason.NODE_LATE, Reason.BACKEND_LATE}
 
 
@@ -77,7 +79,11 @@ class PoolTransport:
         self._page_owner = PageOwner(IN_TRANSIT, settings.tenant)
         self._lock = threading.Lock()
         self._deliveries: dict[str, list[Reason | None]] = {}
-        """For each open hold, the results of its write to the backend. None is a success."""
+        """For each chunk that this rank holds in the pool, by the hold's name, the results that the
+        node has reported for writing the chunk to the backend.
+
+        A result is None for a success, or else the reason for the failure.
+        """
         self.transfer_client.start()
         self._lookup_client.attach()
 

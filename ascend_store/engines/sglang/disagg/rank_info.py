@@ -21,9 +21,10 @@ from ascend_store.worker.devices import open_by_address
 _KNOWN_STATES = {"mamba", "swa", "swa_ring", "dsa", "dsa_tail", "c128_state", "request_row"}
 _KNOWN_STATES |= {"qsa_pending", "qsa_compressed", "minimax_index_k", "minimax_dense_kv"}
 _KNOWN_STATES |= {"block_scale", "block_scale_swa"}
-"""The kinds of state in which a block's offset is its id times its size.
+"""SGLang's state types (caches other than the main KV) that P/D transfer supports.
 
-For `dsa_tail`, only the first of SGLang's indices is a block id.
+In each, a block's offset is its id times its size. For `dsa_tail`, only the first of SGLang's
+indices is a block id.
 """
 _KERNEL_OPTIONS = re.compile(r".*backend|enable_flashindexer")
 _WEIGHT_SHARDING_OPTIONS = re.compile(
@@ -51,7 +52,10 @@ def refuse_unsupported(args: Any, settings: Settings) -> None:
 
 
 def num_shared_heads(args: Any, is_mla: bool) -> int:
-    """Return the number of heads that the ranks divide, or 0 if no other TP size can read them."""
+    """Return the total number of KV heads that the TP ranks divide among them, which is 1 for MLA.
+
+    Return 0 if the cache cannot be split by head, so that both servers need the same TP size.
+    """
     states = {kind.value for kind in args.state_types}
     is_uniform = len(set(args.kv_item_lens).union(*args.state_item_lens)) == 1
     if is_mla:  # a draft model may have ordinary attention heads
@@ -97,7 +101,8 @@ def config_compat_fields(
     fields: dict[str, object],
     settings: Settings,
 ) -> dict[str, str]:
-    """Return the compatibility fields that come from the server's configuration.
+    """Return the values from this server's configuration that must be equal on a prefill and a
+    decode server, by name.
 
     The choice of kernels is left out. Prefill and decode servers often run different kernels, and
     SGLang lets those share one cache.
@@ -119,7 +124,11 @@ def config_compat_fields(
 
 
 def weight_compat_fields(state: WeightState) -> dict[str, str]:
-    """Return the compatibility fields for the weights. During an update they match no server."""
+    """Return the values that identify the weights, which must be equal on a prefill and a decode
+    server.
+
+    During a weight update, the values match no other server's.
+    """
     compat = {"weights": (state.label or f"changing {secrets.token_hex(16)}")[:1024]}
     if state.name is None:
         return compat

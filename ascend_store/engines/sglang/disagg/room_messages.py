@@ -18,7 +18,11 @@ import msgspec
 from ascend_store.protocol.wire import Count, Message, Name
 
 PROTOCOL = 2
-"""The protocol version. It is a compatibility field, so a mismatch gives a clear error."""
+"""The version of the messages between ranks and the room server.
+
+The ranks of a transfer compare it like their other `compat_fields`, so a mismatch gives a clear
+error.
+"""
 MAX_REASON_CHARS = 4000
 DIGEST_PREFIX = "the digest of"
 """Compatibility fields with this prefix are compared only if both servers have them.
@@ -32,7 +36,9 @@ CompatFields = Annotated[dict[Name, Name], msgspec.Meta(max_length=1024)]
 
 
 class Join(Message, tag="Join", kw_only=True):
-    """A rank enters a room."""
+    """A rank's request to enter a room, which is the rendezvous of the prefill and decode ranks of
+    one request.
+    """
 
     room: Name
     is_decode: bool
@@ -44,13 +50,18 @@ class Join(Message, tag="Join", kw_only=True):
     compat_fields: CompatFields = msgspec.field(name="terms")
     """The compatibility fields: everything that must be equal on the two servers."""
     prompt: Name = ""
-    """The prompt's digest. It is empty if the servers may have different tokens for one prompt."""
+    """A digest of the prompt's tokens, to check that both servers mean the same prompt.
+
+    It is empty if their tokens may legitimately differ, as in a prompt with media.
+    """
     has_old_kv: bool = False
     """Whether the rank's cache may hold KV that earlier weights computed."""
     is_hashing: bool = False
     """Whether `compat_fields` still lacks the digests of the weights."""
     epoch: int = 0
-    """An epoch that began before any of the rank's KV for this request was computed."""
+    """The pool's latest epoch that is known to have begun before this rank computed any KV of the
+    request. The KV is therefore valid in that epoch.
+    """
 
 
 class Ready(Message, tag="Ready", kw_only=True):

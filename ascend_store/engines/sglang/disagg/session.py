@@ -37,7 +37,9 @@ from ascend_store.hostcopy import Addresses
 logger = logging.getLogger(__name__)
 
 _NUM_THREADS = 8
-"""The threads of one rank. Most of the time they wait for room in the node, or for the backend."""
+"""The number of threads that copy chunks for one rank. Most of the time they wait for free memory
+in the node, or for the backend.
+"""
 _CAUSES = {
     Reason.NO_BACKEND: "the two servers use different nodes, which need a backend in common",
     Reason.POOL_FULL: "its node has no room; give it more memory",
@@ -146,7 +148,11 @@ class TransferSession(ABC):
             self.has_failed = not self.has_succeeded
 
     def abort(self, action: str = "aborted the request") -> None:
-        """Fail the session even if it has succeeded. `action` says what this server did."""
+        """Fail the session, even if it has already succeeded.
+
+        The error message is this server's name followed by `action`, which says what the server
+        did.
+        """
         with self._changed:
             self.has_succeeded = False
             self.fail(f"{self._server_name} {action}")
@@ -261,7 +267,11 @@ class SendSession(TransferSession):
         """The total time for which at least one chunk was in transit."""
 
     def send(self, blocks: Sequence[object], wait: Wait, is_last: bool) -> None:
-        """Start sending more blocks. `blocks` has each group's next block ids, or None."""
+        """Start sending more of the request's blocks to the decode server.
+
+        `blocks` has one entry for each buffer group: the ids of its next blocks, or None. `wait`
+        blocks until the engine has written them. `is_last` marks the request's last call.
+        """
         with self._changed, self._fail_on_error():
             self._check_open()
             assert self.paired is not None
@@ -358,10 +368,18 @@ class ReceiveSession(TransferSession):
         self._ids: list[Addresses] = []
         self._wait: Wait = lambda: None
         self._missing_blocks: Counter[tuple[int, int]] = Counter()
-        """The number of blocks that have yet to arrive, for each group and writer."""
+        """For each `(buffer group index, prefill rank)`, the number of blocks that have yet to
+        arrive.
+        """
 
     def expect(self, blocks: Sequence[object], num_cached_tokens: int, wait: Wait) -> None:
-        """Announce that this rank is ready. `blocks` has each group's target block ids, or None."""
+        """Tell the prefill ranks that this decode rank has allocated its blocks and is ready to
+        receive.
+
+        `blocks` has one entry for each buffer group: the ids of the blocks to fill, or None.
+        `num_cached_tokens` is the prefix that this server already has. `wait` blocks until the
+        engine's earlier writes to the blocks have ended.
+        """
         with self._changed, self._fail_on_error():
             self._check_open()
             self._ids = [

@@ -27,9 +27,12 @@ logger = logging.getLogger(__name__)
 
 class ModelFileDigests(NamedTuple):
     weights_name: str
-    """The name of the loaded weights: their files' digest, or the `weights_id` setting."""
+    """The name that identifies the loaded weights in the namespace. It is the digest of their
+    files, or comes from the `weights_id` setting.
+    """
     fields: Mapping[str, object]
-    """The namespace's fields for the adapters, the model's code and its processor."""
+    """The namespace fields for the LoRA adapters, the model's custom code and its media processor.
+    """
 
 
 class _RankDigests(NamedTuple):
@@ -65,7 +68,10 @@ class ModelFiles:
         self._future = in_background(self._read) if is_reader else None
 
     def poll(self) -> bool:
-        """Set `digests` and return True if all ranks have finished. This does not wait for I/O."""
+        """Return whether all ranks have finished hashing the model's files. If so, set `digests`.
+
+        This is a collective, and does not wait for I/O.
+        """
         future = self._future
         if not all(gather(future is None or future.done())):
             return False
@@ -103,7 +109,9 @@ class ModelFiles:
         return _RankDigests(weights_name, fields, "; ".join(errors))
 
     def _weights_digest(self) -> str:
-        """Return the digests of the model's weights, the draft model's, and the KV scales."""
+        """Return the digests of the model's weights, of the draft model's weights and config, and
+        of the file of KV cache scales, joined by spaces.
+        """
         options = self._options
         for option in ("modelopt_checkpoint_restore_path", "kt_weight_path"):
             if options[option]:

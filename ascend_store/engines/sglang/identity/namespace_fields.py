@@ -55,7 +55,10 @@ def arguments() -> dict[str, Any]:
 
 
 def model_fields() -> dict[str, object]:
-    """Return the fields known to affect the KV, except files, page size and parallel layout."""
+    """Return the namespace fields for the model's config and the options known to affect the KV.
+
+    The digests of files, the page size and the parallel layout are added elsewhere.
+    """
     import torch
     from sglang.kernels.ops.quantization.fp8_kernel import is_fp8_fnuz
     from sglang.srt.runtime_context import attention_backends, process_model_config
@@ -82,7 +85,8 @@ def model_fields() -> dict[str, object]:
 
 
 def precautionary_fields() -> dict[str, object]:
-    """Return the kernels' versions, and the options and variables not known to be harmless.
+    """Return the namespace fields that might affect the KV: the versions of the kernel packages,
+    and every option and `SGLANG_` variable that is not known to be harmless.
 
     Servers that differ in these do not share stored pages. A P/D transfer ignores them, since
     prefill and decode servers are tuned differently on purpose.
@@ -114,9 +118,10 @@ def ranks_per_machine() -> int:
 
 
 def num_plain_heads() -> int:
-    """Return the model's number of KV heads, or 0 unless a token's heads are known to be adjacent.
+    """Return the model's total number of KV heads, if pages can be split by head for another TP
+    size.
 
-    Adjacent heads can be divided again for another TP size.
+    That requires a token's heads to be adjacent in memory. Return 0 if they may not be.
     """
     import torch
     from sglang.srt.runtime_context import process_model_config

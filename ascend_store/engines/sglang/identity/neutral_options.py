@@ -184,7 +184,10 @@ _COUNTED_BY_EFFECT = """
     quantization_param_path revision speculative_algorithm speculative_draft_load_format
     speculative_draft_model_path speculative_draft_model_revision trust_remote_code uno_lora_path
 """
-"""The namespace includes the effect of these options, such as a file's content, not their text."""
+"""The options whose values are left out of the namespace, because their effect is in it.
+
+For `model_path`, for example, the namespace has a digest of the weight files and not the path.
+"""
 
 HARMLESS_OPTIONS = frozenset(
     name
@@ -217,4 +220,7 @@ HARMLESS_VARIABLES = re.compile(
     r"|SGLANG_(RUN_ID|PLUGINS|DISABLED_MODEL_ARCHS|ENABLE_TORCH_COMPILE|USE_MODELSCOPE|SPEC_TP_SYNC"
     r"|CHUNKED_PREFIX_CACHE_THRESHOLD|ALLOW_OVERWRITE_LONGER_CONTEXT_LEN|ZBAL_BOOTSTRAP_URL)"
 )
-"""Matches variables that set an address, a secret, a limit, or a part that computes no KV."""
+"""Matches the names of the `SGLANG_` environment variables that are left out of the namespace.
+
+They set an address, a secret or a limit, or configure a part of SGLang that computes no KV.
+"""

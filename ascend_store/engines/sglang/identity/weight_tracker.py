@@ -24,7 +24,9 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 AS_LOADED = "as loaded"
-"""The name of weights that are unchanged since start-up. The weight files' digest replaces it."""
+"""A placeholder for the name of weights that have not changed since start-up. In the namespace, the
+digest of the weight files replaces it.
+"""
 HARMLESS_REQUESTS = frozenset(
     """
     TokenizedGenerateReqInput TokenizedEmbeddingReqInput BatchTokenizedGenerateReqInput
@@ -53,7 +55,11 @@ _MAY_CHANGE_WEIGHTS = {
     "CheckWeightsReqInput",
     "RpcReqInput",
 }
-"""These are treated like any unknown request, but are known to reach all ranks in one step."""
+"""SGLang's request classes that are not weight updates, but may change the weights.
+
+Like an unknown request, each makes the tracker hash the weights again. Unlike one, each is known to
+reach all ranks in the same step.
+"""
 _POLL_STEPS = 16
 """While a digest is pending, a busy server's ranks check on it once in this many steps."""
 
@@ -62,7 +68,9 @@ class WeightState(NamedTuple):
     """What is known about the weights at one moment."""
 
     label: str | None
-    """A name that needs no digest, such as "version 2". It is None while the weights change."""
+    """A short description of the weights that is available before they are hashed, such as "version
+    2". It is None while the weights are being changed.
+    """
     name: str | None = None
     """The weights' name in the namespace. It is None until every digest is known."""
     fields: Mapping[str, object] = {}
@@ -90,17 +98,23 @@ class WeightTracker:
             (time.perf_counter() - scheduler.scheduler_startup_begin) * 1e9
         )
         self.has_old_kv = False
-        """Whether SGLang's caches may hold KV of earlier weights, on which new KV would build."""
+        """Whether SGLang's caches may hold KV that earlier weights computed. New KV could then
+        depend on that KV, so nothing is saved.
+        """
         self.has_loaded = False
-        """Whether KV has been loaded from the pool since the last flush."""
+        """Whether any KV has been loaded from the pool since SGLang last flushed its caches."""
         self._listeners: dict[WeightListener, str] = {}
         """Each listener's value of the setting `weights_id`."""
         self._files: dict[str, ModelFiles] = {}
         self._live_digest: LiveDigest | None = None
         self._has_baseline = False
-        """Whether the weights have been hashed since the last update."""
+        """Whether the live weights have been hashed since their last update, so that a later digest
+        can show whether they have changed.
+        """
         self._awaits_live_digest = False
-        """Whether the weights have no usable name until the live digest is ready."""
+        """Whether the pool must not be used until the live weights have been hashed, because their
+        name in the namespace depends on that digest.
+        """
         self._version: str | None = None
         """A weight version that a client has posted. It takes effect once the digest is ready."""
         self._flushed_at = self._num_steps = 0
@@ -135,10 +149,11 @@ class WeightTracker:
         self._flushed_at = self._scheduler.forward_ct
 
     def on_step(self, received: list[Any]) -> None:
-        """Adopt the digests that are ready.
+        """Check whether the background hashing of files and live weights has finished, and if so,
+        notify the listeners.
 
-        Polling is a collective, so it happens only in steps that all ranks can pick identically
-        without communicating.
+        The check is a collective, so it runs only in steps that all ranks select in the same way
+        without communicating. `received` has the step's new requests.
         """
         self._num_steps += 1
         pending = [files for files in self._files.values() if files.digests is None]
@@ -152,7 +167,11 @@ class WeightTracker:
                 self._notify_listeners()
 
     def around_dispatch(self, dispatch: Call, request: Any, *args: object, **kwargs: object) -> Any:
-        """Dispatch a request. If it may change the weights, withdraw their name first."""
+        """Run SGLang's `dispatch` for one request to the scheduler.
+
+        Unless the request is known not to change the weights, first tell the listeners that the
+        weights have no name, which stops them from using the pool.
+        """
         kind = type(request).__name__
         if kind in HARMLESS_REQUESTS:
             return dispatch(request, *args, **kwargs)
@@ -219,7 +238,9 @@ class WeightTracker:
             self._live_digest = LiveDigest(self._models())
 
     def _poll_live_digest(self) -> bool:
-        """Update the name and return True, if every rank has hashed its shard of the weights."""
+        """Return whether every rank has finished hashing its shard of the live weights. If so,
+        update the name that the weights have in the namespace.
+        """
         from sglang.srt.runtime_context import get_parallel
 
         if self._live_digest is None:

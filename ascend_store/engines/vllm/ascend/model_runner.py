@@ -15,7 +15,9 @@ if TYPE_CHECKING:
 PLAIN_BACKENDS = {"AscendAttentionBackend", "AscendFABackend", "AscendFlashAttentionBackend"}
 """The attention backends whose K and V bytes follow the tensors' shapes, unless quantised."""
 ORDER_FLAGS = ("enable_kv_nz", "fa_quant_layer")
-"""The kernel attributes that put a block in Ascend's tiled NZ format and keep its shape."""
+"""The attributes of a vllm-ascend attention kernel that, if set, make it store a block in Ascend's
+tiled NZ format. The tensor's shape does not reveal that format.
+"""
 
 
 class AscendHooks:

@@ -46,20 +46,31 @@ class _CheckedParams(msgspec.Struct):
 
 
 class DisaggRequests:
-    """Tracks each request's side of a P/D transfer, from its arrival to its end."""
+    """Tracks the requests that take part in a P/D transfer, from their arrival to their end.
+
+    A request's *side* is this engine's state for its transfer: a `PrefillTransfer` or a
+    `DecodeWait`.
+    """
 
     def __init__(self, transfers: DisaggScheduler, role: str) -> None:
         self._transfers, self._role = transfers, role
         self._sides: dict[str, PrefillTransfer | DecodeWait | None] = {}
 
     def side(self, request: "Request") -> PrefillTransfer | DecodeWait | None:
-        """Return the request's side of a transfer, or None. Every call returns the same object."""
+        """Return this engine's state for the request's P/D transfer, or None if it has no transfer.
+
+        Every call for one request returns the same object.
+        """
         if request.request_id not in self._sides:
             self._sides[request.request_id] = self._start_side(request)
         return self._sides[request.request_id]
 
     def finish(self, request: "Request") -> Params | None:
-        """End the request's side, and return the parameters for the decode engine, if any."""
+        """End this engine's part in the request's P/D transfer.
+
+        For a prefill, return the `kv_transfer_params` that the proxy passes to the decode engine.
+        Otherwise return None.
+        """
         side = self.side(request)
         del self._sides[request.request_id]
         if isinstance(side, DecodeWait):
@@ -71,7 +82,9 @@ class DisaggRequests:
         return None
 
     def step(self) -> None:
-        """Renew the holds of finished requests whose batch still runs. Call this every step."""
+        """Keep the pages of finished prefills held in the pool while other prompts of the same API
+        call still run. Call this in every step.
+        """
         self._transfers.renew_batches()
 
     def stop_waiting(self, request: "Request") -> None:
@@ -81,7 +94,9 @@ class DisaggRequests:
             side.close()
 
     def idle_seconds(self) -> float:
-        """Return the time until the next poll if every request waits for a prefill, or else 0."""
+        """If every request is waiting for a prefill engine, return the seconds until the pool is
+        next polled for their KV. Otherwise return 0.
+        """
         polls = []
         for side in self._sides.values():
             if not isinstance(side, DecodeWait) or side.is_over:
@@ -92,7 +107,9 @@ class DisaggRequests:
         return max(min(polls) - self._transfers.clock(), 0.0)
 
     def _start_side(self, request: "Request") -> PrefillTransfer | DecodeWait | None:
-        """Create the request's side of a transfer from its parameters, or return None."""
+        """Create this engine's state for the request's P/D transfer from its `kv_transfer_params`,
+        or return None if it has no transfer.
+        """
         params, position = params_of(request), position_of(request.request_id)
         if _is_prefill(request, self._role):
             max_tokens = min(max_offload_tokens(request) or 0, _MAX_COUNT)
@@ -145,7 +162,11 @@ def prefill_reply(request: "Request", role: str, transfer_params: TransferParams
 
 
 def prefill_reply_without_pool(request: "Request", role: str) -> Params | None:
-    """Return the reply of an engine that does not use the pool, so that no decode engine waits."""
+    """Return the `kv_transfer_params` for a prefill's response, on an engine that runs without the
+    pool.
+
+    They tell the decode engine not to wait for KV. The result is None for any other request.
+    """
     return prefill_reply(request, role, TransferParams(refusal=Reason.BYPASSED))
 
 

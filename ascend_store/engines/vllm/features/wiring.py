@@ -49,7 +49,7 @@ class EnabledFeatures:
         self._events = None
         self.publishes_events = has(Ability.KV_EVENTS) and bool(scheduler.enable_kv_cache_events)
         if self.publishes_events:
-            # This module imports names that vLLM has only with the ability.
+            # Import late: `kv_events` needs symbols that not every vLLM has.
             from ascend_store.engines.vllm.features.kv_events import KVEventPublisher
 
             in_backend = shards.spans_nodes or direct_driver(settings) is not None

@@ -54,7 +54,9 @@ class EngineCoreHooks:
         self._weights = connector.namespaces.weights
         self._weight_checks, self._in_process = connector.weight_checks, in_process
         self.pausing = False
-        """Whether vLLM is resetting its caches as a part of a pause."""
+        """Whether vLLM is resetting its caches as a part of a pause. The connector's `reset_cache`
+        then keeps the namespace, instead of moving to a private one.
+        """
 
         patcher.wrap(core, "EngineCore.collective_rpc", self._collective_rpc)
         patcher.wrap(core, "EngineCore.reset_prefix_cache", self._reset_prefix_cache)
@@ -135,7 +137,11 @@ class EngineCoreHooks:
         return result
 
     def _reset_for_pause(self, call: Call, *args: object, **kwargs: object) -> object:
-        """Set `pausing`, since `reset_cache` cannot otherwise distinguish a pause from a reset."""
+        """Run vLLM's cache reset for a pause, with `self.pausing` set in the meantime.
+
+        The connector's `reset_cache` has no other way to distinguish a pause from an explicit
+        reset.
+        """
         self.pausing = True
         try:
             return call(*args, **kwargs)
@@ -161,7 +167,11 @@ class EngineCoreHooks:
         *other_args: object,
         **other_kwargs: object,
     ) -> object:
-        """Go private on a weight update, and rehash the weights after any unknown RPC."""
+        """Run vLLM's `collective_rpc`, after preparing for what the RPC may do to the weights.
+
+        A weight update moves the engine to a private namespace. Any RPC that is not known to be
+        read-only pauses sharing until the weights have been hashed again.
+        """
         name = method if isinstance(method, str) else ""
         # A level 2 sleep discards the weights, and a plain `reload_weights` restores them.
         restores_after_sleep = (

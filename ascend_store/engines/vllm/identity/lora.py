@@ -35,7 +35,9 @@ K = TypeVar("K")
 V = TypeVar("V")
 
 _MAX_ADAPTERS = 16384
-"""The least recently used adapters beyond this are forgotten. No engine holds nearly so many."""
+"""The most LoRA adapters whose state is remembered. Beyond this, the least recently used are
+forgotten. No engine holds nearly so many.
+"""
 _REFRESH_S = 0.25
 """How often an adapter's files are checked again while one of its requests is queued."""
 
@@ -47,7 +49,7 @@ class _Fingerprint(NamedTuple):
     content: str
     """A digest of the adapter's config and weights, and of the engine's LoRA options."""
     time: float
-    """The files had these stamps at this monotonic time, or later."""
+    """A monotonic time at or after which the check read the files' metadata (`stamps`)."""
 
 
 @dataclass
@@ -56,11 +58,13 @@ class _AdapterState:
 
     lora: "LoRARequest"
     loaded_after_ns: int
-    """A Unix time from before any worker read the files."""
+    """A Unix time from before any worker read the adapter's files."""
     fingerprint: _Fingerprint | None = None
     is_readable: bool = False
     is_unverified: bool = False
-    """Whether the workers may have loaded a different content than `fingerprint` describes."""
+    """Whether the workers may have loaded other weights for this adapter than those that
+    `fingerprint` describes. Its requests then bypass the pool.
+    """
     checked_at: float = -inf
     check: "Future[_Fingerprint] | None" = None
     """The check of the files that is running in the background, if any."""
@@ -77,7 +81,12 @@ class LoraFingerprints:
     """
 
     def __init__(self, engine_fields: object, on_change: Callable[["LoRARequest"], None]) -> None:
-        """`on_change` is called with an adapter whose KV in vLLM's prefix cache may be stale."""
+        """Start with no known adapters. `engine_fields` are the engine's LoRA options, which go
+        into each digest.
+
+        `on_change` is called with a `LoRARequest` whenever that adapter's KV in vLLM's prefix cache
+        may be stale.
+        """
         self._engine_fields, self._on_change = engine_fields, on_change
         self._by_id: dict[int, _AdapterState] = {}
         self._content_by_hashed_name: dict[tuple[str, str], str] = {}
@@ -103,7 +112,11 @@ class LoraFingerprints:
         return content
 
     def pending_since(self, lora: "LoRARequest", since: float) -> float | None:
-        """Return when the check that `content` awaits began, or None if it awaits none."""
+        """Return the monotonic time at which the running check of the adapter's files began.
+
+        Return None if `content(lora, since)` is not waiting for a check, because one has been done
+        after `since`, or because the adapter must bypass the pool.
+        """
         adapter = self._by_id.get(lora.lora_int_id)
         if adapter is None or adapter.is_unverified or adapter.checked_at >= since:
             return None
@@ -134,7 +147,10 @@ class LoraFingerprints:
         self._content_by_hashed_name.clear()
 
     def _track(self, lora: "LoRARequest", loaded_after_ns: int) -> _AdapterState:
-        """Return the adapter's state, creating it if needed, and notice a change of its path."""
+        """Return the adapter's state, creating it if needed.
+
+        If the adapter's id comes with another path than before, mark the adapter as unverified.
+        """
         adapter = self._by_id.get(lora.lora_int_id) or _AdapterState(lora, loaded_after_ns)
         _put_in_lru(self._by_id, lora.lora_int_id, adapter)
         if lora.lora_path != adapter.lora.lora_path:

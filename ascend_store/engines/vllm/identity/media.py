@@ -31,7 +31,11 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 _HEADER = "ascend-store-hashed-media"
-"""The trace header that lists the computed identifiers. Clients can set only the two W3C ones."""
+"""The name of the trace header in which the front end lists the media identifiers that it computed
+from content.
+
+Clients cannot forge it, since vLLM accepts only the two W3C trace headers from them.
+"""
 _FILTER_BITS = 1 << 26
 _MAX_COMPUTED_HASHES = 1 << 16
 
@@ -66,7 +70,9 @@ class MediaTrust:
         self._has_warned = False
 
     def record(self, request: "Request") -> bool:
-        """Remember the identifiers that this request asserts. Return whether any is new."""
+        """Remember the media identifiers in this request that a client supplied, as opposed to
+        those hashed from content. Return whether any of them is new.
+        """
         if not request.mm_features or not has(Ability.MEDIA):
             return False
         listed = (request.trace_headers or {}).get(_HEADER)
@@ -85,7 +91,9 @@ class MediaTrust:
         return is_new
 
     def first_untrusted_token(self, request: "Request") -> int | None:
-        """Return the token offset of the first untrusted item, or None. Call `record` first."""
+        """Return the token offset of the request's first media item whose identifier cannot be
+        trusted, or None if there is none. Call `record` first.
+        """
         offsets = (
             feature.mm_position.offset
             for feature in request.mm_features or ()
@@ -95,7 +103,11 @@ class MediaTrust:
         return min(offsets, default=None)
 
     def has_item_asserted_by_a_client(self, request: "Request") -> bool:
-        """Return whether a client has asserted any identifier computed for this request."""
+        """Return whether the request has a media item whose content hash some client has also
+        supplied as a `uuid`.
+
+        vLLM's caches may then serve that client's item in place of this one.
+        """
         if not request.mm_features:
             return False
         computed = (request.trace_headers or {}).get(_HEADER, "").split()
@@ -104,7 +116,9 @@ class MediaTrust:
 
 
 def _cache_keys(feature: Any) -> set[str]:
-    """Return the item's keys in vLLM's caches. They differ if the encoder has a LoRA adapter."""
+    """Return the keys under which vLLM's caches store a media item: its hash and its identifier.
+    The two differ if the encoder has a LoRA adapter.
+    """
     return {feature.identifier, feature.mm_hash or feature.identifier}
 
 
@@ -124,7 +138,9 @@ class _FrontEndRecorder:
         """
 
     def record_hashes(self, inputs: Any, hashes: dict[str, list[str]]) -> None:
-        """Classify each identifier that `ProcessorInputs.get_mm_hashes` has returned."""
+        """Record, for each media identifier that `ProcessorInputs.get_mm_hashes` has returned,
+        whether vLLM computed it from the content or a client supplied it.
+        """
         with self._lock:
             for modality, names in hashes.items():
                 uuids = (inputs.mm_uuid_items or {}).get(modality) or ()
@@ -137,7 +153,9 @@ class _FrontEndRecorder:
                 self._computed.popitem(last=False)
 
     def add_header(self, _: object, request: Any) -> None:
-        """List the trusted identifiers in the request that is about to go to the engine core."""
+        """Add a trace header that lists the request's trusted media identifiers, before the request
+        is sent to the engine core.
+        """
         if not request.mm_features:
             return
         names = [feature.mm_hash or feature.identifier for feature in request.mm_features]

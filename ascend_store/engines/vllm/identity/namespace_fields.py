@@ -1,7 +1,24 @@
-"""Collects the namespace's fields: all that determines the bytes of a vLLM engine's KV.
+"""Collects the namespace's fields: the parts of a vLLM engine that determine the bytes of its KV.
 
 The names and values of these fields are hashed into every key. Changing one makes all stored pages
 unreachable.
+
+Most of vLLM's configuration is covered by allowlists: an option is in the namespace only if this
+module names it. A new vLLM option that affects the KV cache must therefore be added by hand.
+Until it is, engines that differ in that option share pages, and get wrong hits. The allowlists are:
+
+- `ModelConfig`, of the model and of the drafter: the options in `_model_fields`.
+- `MultiModalConfig`: `_MEDIA_OPTIONS`, and the video pruning method.
+- `CacheConfig`, `ParallelConfig` and `SpeculativeConfig`: the options in `engine_fields`. The hash
+  algorithm is covered by `hash_probe`.
+- `LoadConfig`: the options with which `loaded_weights_digest` finds the weight files.
+- `LoRAConfig`: the options that go into each adapter's digest (see `lora.py`).
+
+The other configs, such as `AttentionConfig`, and vLLM's environment variables count only if they
+change something that `layer_fields` or `engine_fields` reads, such as a layer's attention backend.
+
+Three sources are included whole, apart from listed exceptions, so a new entry in them needs no
+change here: the model's Hugging Face config, each layer's `KVCacheSpec`, and `additional_config`.
 """
 
 import dataclasses
@@ -38,6 +55,13 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
+# The fields of a `KVCacheSpec` that are left out of the namespace. Their values can depend on the
+# TP size, and engines with different TP sizes must have the same namespace to share pages.
+#
+# The two statements build one set, and the code treats all its members alike. The first has the
+# fields that say how a layer's KV heads or states are divided among the ranks. The second has the
+# fields that change along with that division: sizes in bytes, padding, the number of query heads,
+# and nested specs, which have such fields themselves.
 _TP_DEPENDENT_SPEC_FIELDS = {
     "num_kv_heads",
     "num_head_slots",
@@ -52,6 +76,7 @@ _TP_DEPENDENT_SPEC_FIELDS |= {
     "num_query_heads",
     "component_specs",
 }
+# The options of vLLM's `MultiModalConfig` that go into the namespace. This is an allowlist.
 _MEDIA_OPTIONS = (
     "mm_processor_kwargs",
     "media_io_kwargs",
@@ -85,7 +110,12 @@ def layer_fields(config: "VllmConfig", name: str, spec: "KVCacheSpec") -> dict[s
         device += f" {current_platform.get_device_capability()}"
     layer = config.compilation_config.static_forward_context.get(name)
     backend = layer.get_attn_backend().__name__ if layer is not None else ""
-    if getattr(getattr(layer, "impl", None), "_soa_store", False):  # TurboQuant, with FlyDSL
+    # vLLM's TurboQuant backend normally stores each token's quantisation scales beside that token's
+    # quantised values. With the FlyDSL kernels (ROCm) it sets `_soa_store`, and a block then holds
+    # the values of all its tokens first, and all their scales after that data. The spec, the
+    # tensor's shape and the backend's name are the same either way, so this field tells the two
+    # byte orders apart. Its text is only a label, but it is hashed, so it must not be reworded.
+    if getattr(getattr(layer, "impl", None), "_soa_store", False):
         fields["scales"] = "after the data"
     if current_platform.device_type == "npu":
         fields |= model_runner.order_fields(layer)

@@ -29,7 +29,10 @@ logger = logging.getLogger(__name__)
 
 _MAX_SCOPES = 4096
 _FROM_WEIGHT_FILES = "checkpoint"
-"""A placeholder for the digest of the weight files, which is computed in the background."""
+"""The placeholder that `WeightName` holds for the weights that were loaded at start-up.
+
+The digest of the weight files replaces it in the namespace, once the workers have computed that.
+"""
 _FILES_WAIT_S, _LIVE_WAIT_S = 2.0, 0.5
 """How long requests wait for a digest of the weight files, and for one of the live weights.
 
@@ -48,7 +51,11 @@ class NamespaceManager:
         fields: dict[str, object],
         announce: Callable[[Namespace], None],
     ) -> None:
-        """`fields` are the namespace's fixed fields. `announce` sends a namespace to the node."""
+        """Start with no namespace, until the weights are hashed.
+
+        `fields` are the namespace's fields that never change. `announce` is called to send each new
+        namespace to the node.
+        """
         self._config, self._settings, self._store = config, settings, store
         self._fields, self._announce = fields, announce
         self._namespace: Namespace | None = None
@@ -73,7 +80,9 @@ class NamespaceManager:
         self.stale_caches = StaleCacheTracker()
         self.adapters = LoraFingerprints(lora_fields, self.stale_caches.adapter_changed)
         self.last_stale_load = 0
-        """Loads up to this job id were planned for earlier weights, and must fail."""
+        """The highest job id at the last change of the weights. Loads with an id up to this one
+        were planned for earlier weights, and must fail.
+        """
         self._hashes_are_random = identity.hashes_are_random(config)
         if self._hashes_are_random:
             logger.warning(
@@ -120,11 +129,15 @@ class NamespaceManager:
         return self._scopes[adapter]
 
     def is_pending(self, request: "Request") -> bool:
-        """Return whether `scope_for` has just returned None because a digest is pending."""
+        """Return whether `scope_for` has just returned None only because the weights or the
+        request's LoRA adapter are still being hashed.
+        """
         return self._lacks_digest or self._adapter_pending_since(request) is not None
 
     def should_wait(self, request: "Request") -> bool:
-        """Return whether a request that `is_pending` should stay queued instead of running."""
+        """Return whether a request should stay queued until the weights or its LoRA adapter are
+        hashed, instead of running without the pool.
+        """
         now = time.monotonic()
         if self._lacks_digest:
             if self._waits_until is None:
@@ -200,12 +213,18 @@ class NamespaceManager:
         self.mark_kv_stale()
 
     def mark_weights_unverified(self) -> None:
-        """Pause all sharing until `on_weights_hashed` is called."""
+        """Stop using the pool, because the weights may have changed, until `on_weights_hashed` is
+        called.
+        """
         self._weights_are_unverified = True
         self._store.pause_saving()
 
     def on_digest_dropped(self) -> None:
-        """Handle a call that may have changed the weights before their digest was known."""
+        """Handle the cancellation of hashing the live weights, by a call that may change them.
+
+        It is then unknown which weights computed the engine's existing KV, so that KV is marked as
+        stale.
+        """
         self.mark_weights_unverified()
         self.mark_kv_stale()
         if self.weights.name_by_next_digest():
@@ -215,7 +234,12 @@ class NamespaceManager:
             )
 
     def on_weights_hashed(self, live_digest: str, has_marked_kv_stale: bool) -> None:
-        """Resume sharing, under the name that this digest of the live weights justifies."""
+        """Resume using the pool, given a new digest of the live weights.
+
+        The digest decides the weights' name in the namespace (see `WeightName`). If it shows a
+        change, the engine's existing KV is marked as stale, unless the caller `has_marked_kv_stale`
+        already.
+        """
         before, self._weights_are_unverified = self.weights.name, False
         if self.weights.check(live_digest) and not has_marked_kv_stale:
             self.mark_kv_stale()
@@ -223,7 +247,11 @@ class NamespaceManager:
             logger.warning("the weights have changed, so this engine's pages are private")
 
     def mark_kv_stale(self) -> None:
-        """Save nothing that depends on the engine's present KV, and fail the loads in flight."""
+        """Treat all KV in the engine as computed by earlier weights.
+
+        Nothing that depends on it is saved. The loads in flight fail, unless a failed load would
+        also fail its request.
+        """
         self._store.stop_saving()
         self._store.withdraw_pages()
         self.stale_caches.weights_changed()

@@ -49,7 +49,9 @@ class StaleCacheTracker:
         return has_own_hit and (self._kv_is_stale or stale_adapter)
 
     def weights_changed(self) -> None:
-        """Mark everything that the two caches hold as stale, until each is reset."""
+        """Mark everything in vLLM's prefix cache and encoder cache as stale, until that cache is
+        reset.
+        """
         if self._has_kv and not self._kv_is_stale:
             logger.warning(
                 "requests that hit the engine's prefix cache are not saved until it is reset"

@@ -10,12 +10,16 @@ from ascend_store.engines.vllm.identity.namespace_manager import NamespaceManage
 
 _MIN_POLL_S, _MAX_POLL_S = 0.002, 1.0
 _POLL_SHARE = 0.1
-"""Each poll delays a step, so the interval grows: it is this fraction of the time so far."""
+"""The pause between two polls for the workers' digests, as a fraction of the time since hashing
+began.
+
+Each poll delays a step, so polls become rarer the longer that hashing takes.
+"""
 _FINISH_POLL_S, _FINISH_TIMEOUT_S = 0.02, 60.0
 
 
 class WeightChecks:
-    """Detects changes of the weights, by comparing digests of them with the first one.
+    """Detects changes of the live weights, by hashing them again and comparing the digests.
 
     A new digest starts when the engine next computes after a call that may have changed them.
     """
@@ -31,14 +35,15 @@ class WeightChecks:
         self.is_in_deep_sleep = False
         """Whether a sleep at level 2 has discarded the weights, and no step has run since."""
         self.is_due = False
-        """Whether the weights may have changed since the last digest began."""
+        """Whether the weights may have changed since the workers last began to hash them."""
         self._sample = digest(rpc(worker.rpc_start_live_digest))
         self._is_hashing, self._has_marked_kv_stale = True, False
         self._started_at = self._next_poll = time.monotonic()
         self.poll()
 
     def before_change(self, is_falling_asleep: bool = False) -> None:
-        """End the running digest, before a call that may change or unmap the weights.
+        """Finish or cancel the hashing of the live weights, before a call that may change or unmap
+        them.
 
         This waits for the digest only as long as no request is delayed. Otherwise it cancels the
         digest, and it is then unknown which weights computed the engine's existing KV.
@@ -51,13 +56,13 @@ class WeightChecks:
                 self._namespaces.on_digest_dropped()
 
     def cancel(self) -> None:
-        """Cancel the running digest, before a call that replaces the weights."""
+        """Cancel the hashing of the live weights, before a call that replaces them."""
         if self._is_hashing:
             self._rpc(worker.rpc_cancel_live_digest)
             self._is_hashing = False
 
     def mark_unverified(self) -> None:
-        """Pause all sharing until the weights have been hashed again."""
+        """Stop using the pool until the live weights have been hashed again."""
         self.before_change()
         self.is_due = True
         self._namespaces.mark_weights_unverified()
@@ -70,7 +75,8 @@ class WeightChecks:
         """
         self.is_in_deep_sleep = False
         sample = digest(self._rpc(worker.rpc_start_live_digest))
-        # Most changes show in the sample, before any KV is computed with the new weights.
+        # A quick digest of a sample of the weights reveals most changes, before any KV is
+        # computed with the new weights.
         self._has_marked_kv_stale = sample != self._sample
         if self._has_marked_kv_stale:
             self._namespaces.mark_kv_stale()

@@ -63,7 +63,10 @@ class WorkerDigests:
         )
 
     def start_live(self, models: list[torch.nn.Module]) -> list[str]:
-        """Start hashing the live weights, and return a quick sample digest for each model."""
+        """Start hashing all of the live weights in the background.
+
+        Return at once, for each model, a digest of a small sample of its weights.
+        """
         self.cancel_live()
         try:
             samples = [sample_weights(model) for model in models]

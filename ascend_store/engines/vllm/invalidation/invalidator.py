@@ -48,11 +48,20 @@ class CacheInvalidator:
 
     @property
     def holds_back_requests(self) -> bool:
-        """Whether the prefix cache cannot be trusted for the rest of this pass."""
+        """Whether waiting requests must not start in this pass of vLLM's scheduler, because its
+        prefix cache may hold invalidated KV.
+
+        That is so while the node's epoch is awaited, and until the cache is emptied after an
+        invalidation.
+        """
         return self._awaits_epoch or bool(self._reason_to_drop)
 
     def on_match(self, request: "Request") -> None:
-        """Note that the request holds no blocks, and is being matched against the caches."""
+        """Decide anew whether a request is outdated, when vLLM matches it against the caches.
+
+        The request holds no blocks at that point. So it can get KV from before an invalidation only
+        through a transfer from a prefill engine.
+        """
         if self._siblings.may_bring_outdated_kv(request):
             self._prefix_cache.outdated.add(request)
         else:
@@ -63,7 +72,9 @@ class CacheInvalidator:
         return bool(self._reason_to_drop) or request in self._prefix_cache.outdated
 
     def apply(self) -> None:
-        """Empty the prefix cache if that is due. Call this only between the scheduler's passes."""
+        """Empty vLLM's prefix cache if an invalidation requires that. Call this only between two
+        passes of vLLM's scheduler.
+        """
         if not self._reason_to_drop:
             return
         if num_blocks := self._prefix_cache.drop_all(self._scheduler.requests.values()):
@@ -76,7 +87,8 @@ class CacheInvalidator:
         self._reason_to_drop = ""
 
     def on_invalidation(self) -> None:
-        """Record an invalidation, for `apply` to act on.
+        """Record that the namespace was invalidated, so that the next `apply` empties vLLM's prefix
+        cache.
 
         This can be called in the middle of a pass, since every lookup's reply carries the epoch.
         """

@@ -35,9 +35,11 @@ class SiblingConnectors:
         self._transfers_are_suspect_until = -inf
 
     def mute_after_invalidation(self, has_used_pool: bool) -> None:
-        """Discard from now on the hits of each sibling that may have KV of an earlier epoch.
+        """Make vLLM ignore all further cache hits of each other connector that may hold invalidated
+        KV.
 
-        An engine that has not used the pool yet is only learning the epoch at which it starts.
+        If the engine has not used the pool yet, it is only learning the epoch at which it starts. A
+        connector whose cache starts empty with the engine is then left alone.
         """
         if has_used_pool and self._connectors:
             self._transfers_are_suspect_until = time.monotonic() + _TRANSFER_LIFETIME_S

@@ -25,7 +25,9 @@ class PrefixCache:
     def __init__(self, block_pool: "BlockPool", patcher: Patcher) -> None:
         self._block_pool, self._patcher = block_pool, patcher
         self.outdated: WeakSet[Request] = WeakSet()
-        """The requests whose blocks must not enter the cache."""
+        """The requests whose KV may depend on invalidated KV. Their blocks must not enter vLLM's
+        prefix cache.
+        """
         for symbol in release().caching_methods:
             patcher.wrap(block_pool, symbol, self._cache_unless_outdated)
 

@@ -50,7 +50,9 @@ class _Lacks(NamedTuple):
 
     required: list[str]
     optional: dict[Ability, list[str]]
-    """The missing symbols for each ability that this release should have."""
+    """For each optional ability that this vLLM release should have, the vLLM symbols that it needs
+    and that are missing.
+    """
 
 
 @functools.cache

@@ -238,7 +238,7 @@ OPTIONAL: dict[Ability, Needs] = {
         (f"{_CONNECTORS}.v1.metrics:KVConnectorPromMetrics", "observe(transfer_stats_data)"),
     ),
 }
-"""What each ability needs in every release that has it."""
+"""For each optional ability, the vLLM symbols that it needs in every release that supports it."""
 
 OPTIONAL_SINCE_0_35: dict[Ability, Needs] = {
     Ability.ADAPTERS: (("vllm.config:LoRAConfig", "enable_embedding_modules"),),

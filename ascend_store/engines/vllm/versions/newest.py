@@ -29,7 +29,9 @@ state after `offset` of the request's tokens in this step.
 
 
 class SchedulerSide(Protocol):
-    """What a release's patches need from `ConnectorScheduler`, which documents these members."""
+    """The members of `ConnectorScheduler` that the release-specific patches use. That class
+    documents them.
+    """
 
     store: StoreScheduler
     loaded: "WeakSet[Request]"
@@ -143,7 +145,11 @@ class VllmCompat:
     def on_class_lookup(
         self, config: "VllmConfig", check_settings: Callable[["KVTransferConfig"], None]
     ) -> None:
-        """Check the config, if this release has no later hook before it loads the weights."""
+        """Handle vLLM's lookup of the connector's class by name.
+
+        A release with no other hook before it loads the weights checks the config here. The newest
+        release has such a hook, so this does nothing.
+        """
 
     def why_no_hits(self, config: "VllmConfig") -> str:
         """Return a reason specific to this release why the engine cannot have hits, or ""."""
@@ -154,7 +160,9 @@ class VllmCompat:
         return cache
 
     def tensors(self, config: "VllmConfig", name: str, spec: "KVCacheSpec", cache: Any) -> object:
-        """Return a layer's cache with blocks in dimension 0 and, if it is 4-D, heads in 1."""
+        """Return a layer's cache tensor with the blocks in dimension 0 and, if the tensor is 4-D,
+        the heads in dimension 1.
+        """
         return cache
 
     def draft_model(self, worker: Any) -> "torch.nn.Module | None":
@@ -232,7 +240,12 @@ class VllmCompat:
             return
 
         def handle_failed_loads(call: Call, request_ids: set[str]) -> set[str]:
-            """Recompute the pool's failed loads, and leave the others to the engine's policy."""
+            """Wrap vLLM's handling of failed loads, `call`, for an engine whose policy is to fail
+            them.
+
+            Requests whose load came from the pool are recomputed instead. Return the result of
+            `call` for the other requests.
+            """
             pool_loads = {
                 request_id
                 for request_id in request_ids

@@ -73,7 +73,7 @@ class Vllm023Compat(VllmCompat):
         scheduler._inflight_prefills.discard(request)
 
     def refresh_queued_workload(self, scheduler: Any, request: "Request") -> None:
-        """This release keeps no such count."""
+        """Do nothing, since vLLM 0.23 keeps no count of its queued requests' uncomputed tokens."""
 
     def connector_base(self) -> type:
         """Return a base class without `SupportsHMA`.
@@ -214,7 +214,11 @@ def _mamba_unsupported_error(config: "VllmConfig") -> UnsupportedError:
 
 
 def _lookahead_tokens(config: "VllmConfig") -> int:
-    """Return a whole block if there is a drafter, since `_NextHashes` shifts by one block."""
+    """Return how many tokens after a block its hash covers: a whole block with a drafter, or else
+    0.
+
+    With a drafter, each block is keyed by the next block's hash (see `_NextHashes`).
+    """
     speculative, parallel = config.speculative_config, config.parallel_config
     if speculative is None or not (speculative.use_eagle() or speculative.uses_draft_model()):
         return 0
@@ -223,7 +227,7 @@ def _lookahead_tokens(config: "VllmConfig") -> int:
 
 
 def _kv_cache_layout() -> str:
-    """Return the layout for the namespace.
+    """Return the namespace field for the order of the KV cache's dimensions.
 
     This release has no layout setting. Apart from ROCm's shuffle, the strides define the layout.
     """

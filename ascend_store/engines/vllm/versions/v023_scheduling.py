@@ -57,7 +57,11 @@ class Vllm023Scheduling:
         return step
 
     def _select_queue(self, call: Call, *args: object, **kwargs: object) -> object:
-        """Prefer the queue with loaded requests, which avoids the deadlock in `_schedule`."""
+        """Choose the waiting queue from which vLLM schedules next.
+
+        While some request has been loaded and has not run, prefer `skipped_waiting`, where such
+        requests wait. Otherwise a request ahead of them could wait for their blocks for ever.
+        """
         return (self._connector.loaded and self._scheduler.skipped_waiting) or call(*args, **kwargs)
 
     def _update_from_output(self, call: Call, *args: object, **kwargs: object) -> object:
@@ -99,7 +103,9 @@ class Vllm023Scheduling:
                 )
 
     def _add_counts(self, stats: Any) -> None:
-        """Add the scheduler side's counters, which vLLM collects only if the workers sent some."""
+        """Add the counters of the connector's scheduler side to a step's stats. vLLM 0.23 collects
+        them only in steps in which the workers sent stats too.
+        """
         if not self._scheduler.has_unfinished_requests():
             self._connector.make_counts_due()
         if stats.kv_connector_stats or not (
