@@ -32,7 +32,7 @@ _UNNAMED = NodeIdentity(id="", name="")
 
 
 class Node:
-    """The memory and the lower tiers as one pool.
+    """The node's state machine, which serves its memory and its lower tiers as one pool.
 
     Call `advance` after each batch of messages, at once while `has_more`, and every few
     milliseconds while `is_busy`.
@@ -48,13 +48,16 @@ class Node:
         touched_bytes: Callable[[], int] | None = None,
         roster_limits: RosterLimits = DEFAULT_ROSTER_LIMITS,
     ) -> None:
-        """`touched_bytes` returns how much of the shared memory the host has backed so far.
+        """Create a node over this memory and these lower tiers.
 
-        Without it, all of the memory counts as backed.
+        `touched_bytes` returns how many leading bytes of the shared memory have been faulted in so
+        far. A save is granted only within them. Without it, all of the memory counts as faulted in.
         """
         self.memory, self.tier_clients, self.plugins = memory, tier_clients, memory.plugins
         self.latencies = {"lookup": Histogram(), "load": Histogram(), "save": Histogram()}
-        """The time to answer a lookup, and how long clients have kept their leases."""
+        """Histograms, in seconds, of the time to answer a lookup, and of the time from granting the
+        lease of a load or a save to the end of that lease.
+        """
         self._observers, self._clock = memory.observers, clock
         self._touched_bytes = touched_bytes or (lambda: memory.capacity_bytes)
         self.write_backs = [
@@ -100,11 +103,14 @@ class Node:
     # Lookup
 
     def lookup(self, session: EngineSession, request: wire.LookupRequest) -> None:
-        """Start a lookup. The engine is sent one result, now or by the request's deadline."""
+        """Start a lookup. The engine is sent one result, at once or by the request's deadline."""
         self.tier_lookups.run(self._lookup(session, request))
 
     def _lookup(self, session: EngineSession, request: wire.LookupRequest) -> Iterator[TierSearch]:
-        """Answer which of a prompt's pages the pool has. The reply comes before all bookkeeping."""
+        """Reply to the engine with which of a prompt's pages the pool has, and then mark them used.
+
+        The generator yields once if it must wait for a search of the lower tiers.
+        """
         self.sessions.learn_epoch(request.owner)
         wire.check_layout_entry(request)
         started_at = self._clock()
@@ -148,7 +154,7 @@ class Node:
     # Save
 
     def save(self, client: ClientLeases, request: wire.WriteLeaseRequest, send: Send) -> None:
-        """Start a save. `send` gets one `LeaseGrant`, at the next `advance` or later."""
+        """Start a save. `send` is called with one `LeaseGrant`, at the next `advance` or later."""
         lease = PendingLease(client, request, send, is_save=True)
         self.leases.submit(lease, self._save(lease, request))
 
@@ -189,7 +195,7 @@ class Node:
     # Load
 
     def load(self, client: ClientLeases, request: wire.ReadLeaseRequest, send: Send) -> None:
-        """Start a load. `send` gets one `LeaseGrant`, now or by the request's deadline."""
+        """Start a load. `send` is called with one `LeaseGrant`, by the request's deadline."""
         lease = PendingLease(
             client, request, send, list(request.runs), is_reservation=request.every_page
         )
@@ -232,7 +238,9 @@ class Node:
         self.ranks.disconnect(client)
 
     def advance(self) -> None:
-        """Do one slice of all work that no message triggers."""
+        """Do one slice of the background work: waiting saves and loads, timeouts, freeing stale
+        pages, and write-back.
+        """
         self.leases.start_due_saves()
         for tier_client in self.tier_clients:
             tier_client.tick()
@@ -250,7 +258,7 @@ class Node:
 
     @property
     def is_busy(self) -> bool:
-        """Whether anything waits for a lower tier or for a deadline."""
+        """Whether any request or call is waiting for a lower tier's reply or for a deadline."""
         if self.tier_lookups.roster is not None and self.tier_lookups.roster.is_busy:
             return True
         if self.leases.is_busy or self.tier_lookups:
@@ -273,7 +281,7 @@ class Node:
         self.memory.check_integrity()
 
     def queues(self) -> dict[str, int | float]:
-        """Return the fields of the admin API's `Queues`."""
+        """Return the lengths of the node's queues, by field name of the admin API's `Queues`."""
         return {"lookups": len(self.tier_lookups), **self.leases.queues()}
 
 

@@ -11,11 +11,13 @@ from ascend_store.core.namespace import NamespaceInfo
 from ascend_store.core.reasons import Mode
 
 MAX_EPOCH = 1 << 37
-"""An invalidation's timestamp is its epoch, and a protobuf timestamp ends with the year 9999."""
+"""The bound on epochs. An invalidation rule stores its epoch as a protobuf timestamp in seconds,
+and such a timestamp cannot exceed the year 9999.
+"""
 MODEL_CUTOFF = "model-"
 """The prefix of every name that `model_cutoff` returns."""
 ALL = ""
-"""In place of a namespace or an engine: the rule applies to all of them."""
+"""The name that a rule has in place of a namespace or an engine, if it applies to all of them."""
 
 
 def model_cutoff(model: str) -> str:
@@ -49,11 +51,15 @@ class Switch(NamedTuple):
 
     mode: Mode
     precedence: tuple[int, str, bytes] = (0, "", b"")
-    """Of several switches that apply to one engine, the one with the highest value counts."""
+    """The (timestamp, author, encoded rule) of the switch's rule. Of several switches that apply to
+    one engine, the one with the highest tuple takes effect.
+    """
 
 
 class RuleObserver:
-    """Receives changes of the rules. Override the methods of interest, and `add_observer`.
+    """Is notified when an operator's rule changes.
+
+    A subclass overrides the methods that it needs, and is registered with `Rules.add_observer`.
 
     Each method is called after the change, so that `Rules` already answers with the new value. A
     call may repeat a value that the observer has already seen.
@@ -72,7 +78,7 @@ class RuleObserver:
         """Handle a switch that was set or removed. It may change the mode of any engine."""
 
     def on_namespace_recorded(self, namespace: str) -> None:
-        """Handle a new or renewed entry of `Rules.namespaces`."""
+        """Handle a namespace whose description was added to or renewed in `Rules.namespaces`."""
 
     def on_membership_renewed(self, node: str) -> None:
         """Handle the renewal of a node's membership of the fleet."""
@@ -116,7 +122,9 @@ class Rules:
         return list(self._epochs)
 
     def next_epoch(self, namespace: str) -> int:
-        """Return the epoch for a new invalidation: the Unix time, or else the present epoch + 1.
+        """Return the epoch that a new invalidation of this namespace would set.
+
+        It is the Unix time in seconds, or the present epoch + 1 if that is higher.
 
         A namespace that has reached the highest epoch stays there.
         """
@@ -126,14 +134,18 @@ class Rules:
         return min(max(now, self.epoch(namespace) + 1), MAX_EPOCH - 1)
 
     def cutoffs(self, namespace: str) -> list[str]:
-        """Return the `model_cutoff` of each model name under which a namespace is served."""
+        """Return the names of the pseudo-namespaces that record invalidations of whole models.
+
+        There is one `model_cutoff` for each model name under which this namespace is served.
+        """
         info = self.namespaces.get(namespace)
         return [model_cutoff(model) for model in info.models] if info else []
 
     def cutoff_time(self, namespace: str) -> float:
         """Return the Unix time before which a namespace's stored pages are invalid, or -inf.
 
-        There is such a time if its model was invalidated without its epoch being raised.
+        There is such a time if the namespace's model was invalidated while no running node knew of
+        the namespace, so that its own epoch was not raised.
         """
         latest = max(map(self.epoch, self.cutoffs(namespace)), default=0)
         return latest + 1 if latest > self.epoch(namespace) else -inf  # Epochs are whole seconds.
@@ -175,7 +187,10 @@ class Rules:
         }
 
     def mode(self, *names: str) -> Mode:
-        """Return the mode of an engine with these names, as set by the latest switch for it."""
+        """Return whether an engine is on, save-only or off, by the latest switch that applies.
+
+        `names` are all names by which a switch can select the engine. The default is `Mode.ON`.
+        """
         latest = None
         for name in (ALL, *names):
             entry = self._switches.get(name)
@@ -186,7 +201,7 @@ class Rules:
         return latest.mode if latest else Mode.ON
 
     def namespace_renewed_at(self, namespace: str) -> float:
-        """Return the Unix second of the last `record_namespace` on any node, or -inf."""
+        """Return the Unix time at which any node last recorded this namespace, or else -inf."""
         entry = self._namespace_renewed_at.get(namespace)
         return entry[0] if entry and entry[1] > self.clock() else -inf
 
@@ -202,7 +217,7 @@ class Rules:
         self._write_epoch(namespace, self.next_epoch(namespace))
 
     def record_namespace(self, info: NamespaceInfo, lifetime_s: int) -> None:
-        """Add or replace an entry of `namespaces`. It expires unless it is recorded again."""
+        """Store a namespace's description. It expires after `lifetime_s` unless recorded again."""
         now = int(self.clock())
         self.namespaces[info.id] = info
         self.apply_namespace_renewal(info.id, now, now + lifetime_s)
@@ -214,7 +229,7 @@ class Rules:
         """
 
     def forget_expired(self) -> None:
-        """Drop the namespaces that have expired. No observer is called."""
+        """Drop the descriptions of namespaces that were not renewed in time. Call no observer."""
         for namespace, (_, expires_at) in list(self._namespace_renewed_at.items()):
             if expires_at <= self.clock():
                 del self._namespace_renewed_at[namespace], self.namespaces[namespace]
@@ -260,7 +275,7 @@ class Rules:
             observer.on_switch_changed()
 
     def apply_namespace_renewal(self, namespace: str, renewed_at: int, expires_at: float) -> None:
-        """Note when an entry of `namespaces` was recorded, and call the observers."""
+        """Note when a namespace's description was recorded and will expire. Call the observers."""
         self._namespace_renewed_at[namespace] = (renewed_at, expires_at)
         for observer in self._observers:
             observer.on_namespace_recorded(namespace)

@@ -22,14 +22,17 @@ from ascend_store.v1 import admin_pb2 as pb
 logger = logging.getLogger(__name__)
 
 RECORD_TIMEOUT_S = 20.0
-"""How long to wait for the state folder's file. Its fsync waits for the disk tier's writes too."""
+"""How long an operator's change waits for the rule file in the state folder to be written.
+
+It is long because the fsync also waits for the disk tier's writes.
+"""
 _SPARE_TIMEOUT_S = 3.0
-"""How long to wait for the spare copies, once the state folder has a change."""
+"""How long a change waits for the other copies of the rule file, after the state folder's."""
 _CLOSE_TIMEOUT_S = 5.0
 _CHECK_INTERVAL_S = 1.0
-"""How often to check that a file still exists, or to retry a write that failed."""
+"""How often to check that a rule file still exists, or to retry a write that failed."""
 _WRITE_INTERVAL_S = 0.25
-"""The shortest time between two writes that are not urgent."""
+"""The shortest time between two writes of a rule file, unless a caller waits for the write."""
 
 
 class RecordError(StoreError):
@@ -37,7 +40,10 @@ class RecordError(StoreError):
 
 
 class _RuleFileWriter:
-    """Writes one copy of the rule file. Each has a thread, so a stalled disk delays only one."""
+    """Writes the copy of the rule file in one folder.
+
+    Each writer has its own thread, so that a stalled disk does not delay the other copies.
+    """
 
     def __init__(self, folder: Path, prepare: Callable[[], None], disk: Path | None) -> None:
         """`prepare` creates the folder if it is missing, and raises if it may not be written."""
@@ -45,7 +51,7 @@ class _RuleFileWriter:
         self.written_version = 0
         self.tried_version = 0
         self.error = ""
-        """Why the last attempt failed. It is empty if that attempt succeeded."""
+        """Why the last attempt to write the file failed. It is empty if that attempt succeeded."""
         self.is_lost = False
         """True if the file or its folder has been deleted and could not be restored."""
         self._prepare = prepare
@@ -55,7 +61,11 @@ class _RuleFileWriter:
         self._attempt_started_at = -_CHECK_INTERVAL_S
 
     def tick(self, version: int, content: Callable[[], bytes], is_urgent: bool) -> None:
-        """Collect the result of the attempt in progress, and start the next one if it is due."""
+        """Collect the result of the write in progress, and start the next write if one is due.
+
+        `version` rises with each change of the rules, and `content` returns the encoded file. With
+        `is_urgent`, a new version is written at once.
+        """
         if self._attempt is not None:
             if not self._attempt[1].done():
                 return
@@ -100,7 +110,9 @@ class _RuleFileWriter:
 
 
 class RuleRecorder:
-    """Writes every rule that the node has, whether an operator made it or the node learnt it.
+    """Writes all of the node's rules to files, so that they survive a restart.
+
+    That includes the rules that an operator made, and the epochs that the node learnt elsewhere.
 
     The file in the state folder is the primary copy, and an operator's change fails unless it is
     written there. The copies in the admin folder and the disk's folder are spares. They help when
@@ -117,7 +129,8 @@ class RuleRecorder:
         ]
         self._writers = [self._primary, *spares]
         self._version = 1 if any(rules) else 0
-        """Rises with each change of the rules."""
+        """A counter that rises with each change of the rules, to show which files are out of date.
+        """
         self._urgent_version = 0
         self._encoded_version = 0
         self._encoded = b""
@@ -125,7 +138,10 @@ class RuleRecorder:
 
     @property
     def fault(self) -> str:
-        """Why the node's next start would lack rules that were recorded, or "" if it would not."""
+        """An error message if the state folder was deleted and cannot be restored, or else "".
+
+        In that case the node's next start would lack rules that had been recorded.
+        """
         primary = self._primary
         if primary.is_lost and primary.error:
             return f"cannot restore the state folder {primary.folder}: {primary.error}"
@@ -153,7 +169,7 @@ class RuleRecorder:
             yield
 
     def close(self) -> None:
-        """Write what is still unwritten, and block a short while for that."""
+        """Write any unwritten changes of the rules, blocking for at most `_CLOSE_TIMEOUT_S`."""
         version = self._start_urgent_write()
         deadline = time.monotonic() + _CLOSE_TIMEOUT_S
         while not self._have_all_tried(version) and time.monotonic() < deadline:

@@ -29,13 +29,13 @@ _READ_S = 5.0
 
 
 def folders(settings: Settings) -> list[Path]:
-    """Return each folder that has a copy of the file."""
+    """Return each folder in which the node keeps a copy of the rule file."""
     named = (settings.state_dir, settings.admin_dir, settings.disk)
     return list(dict.fromkeys(each for each in named if each))
 
 
 def load(settings: Settings) -> list[pb.Rule]:
-    """Return the rules of all copies of the file.
+    """Read every copy of the rule file, and return all their rules, including duplicates.
 
     Raises `StoreError` if a copy is bad and no good one exists, because rules would be lost. Two
     cases only log a warning: a disk tier that fails or stalls, since it has its own record of the
@@ -83,13 +83,16 @@ def load_left_behind(state_folders: Iterable[Path]) -> list[pb.Rule]:
 
 
 def encode(rules: Iterable[pb.Rule]) -> bytes:
-    """Return the contents of a rule file: the magic, a checksum and the rules."""
+    """Return the contents of a rule file: a magic string, a checksum and the encoded rules."""
     body = pb.ListRulesResponse(rules=rules).SerializeToString()
     return _header(body) + body
 
 
 def claim_disk(lock: private_files.Lock) -> None:
-    """Lock the disk's folder, so that two nodes that name it do not take each other's rules."""
+    """Lock the disk tier's folder, or raise `OSError` if another node has locked it.
+
+    Otherwise two nodes with the same `disk` setting would read each other's rules.
+    """
     try:
         is_ours = lock.acquire()
     except OSError:  # NFS cannot lock a folder. Any other error recurs on reading or writing.

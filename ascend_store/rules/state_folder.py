@@ -32,7 +32,9 @@ logger = logging.getLogger(__name__)
 _RECORD = "node.json"
 _MAX_RECORD_BYTES = 1 << 16
 _PREDECESSOR_S = 2.0
-"""How long a node that is shutting down may still hold its lock."""
+"""How long a starting node waits for a state folder's lock, which a node that is shutting down may
+still have.
+"""
 _LASTING_TEMPORARY_FOLDER = Path("/var/tmp")
 _MACHINE_ID = Path("/etc/machine-id")
 _HOSTS_OWN_UTS_NAMESPACE = 0xEFFFFFFE
@@ -55,13 +57,23 @@ class _Record(msgspec.Struct):
 
 
 class StateFolder:
-    """One state folder, which is this node's once `acquire` has returned True."""
+    """A folder in which a node keeps its id and its rules across restarts.
+
+    The folder belongs to this node once `acquire` has returned True.
+    """
 
     def __init__(self, path: Path, disk: Path | None, root: Path | None = None) -> None:
-        """`root` is the parent of a folder in a default place. It is made private too."""
+        """Describe the state folder at `path`, without creating or locking it.
+
+        `disk` is the disk tier's folder, which gives up space if the file system is full. `root` is
+        the parent of `path`, unless the setting `state_dir` chose the path. `acquire` makes both
+        folders accessible to this user only.
+        """
         self.path = path
         self.node_id = ""
-        """32 random hex digits, which last as long as the folder."""
+        """The node's id: 32 random hex digits, which stay the same for as long as the folder
+        exists.
+        """
         self._disk, self._root = disk, root
         self._lock = private_files.Lock(path / "lock", is_folder=False)
 
@@ -101,7 +113,10 @@ class StateFolder:
 
 
 def check(settings: Settings) -> None:
-    """Refuse a `state_dir` that cannot be used, before the node takes or replaces anything."""
+    """Raise `SettingsError` if the setting `state_dir` names a folder that cannot be used.
+
+    Call it before the starting node locks a folder or replaces another node.
+    """
     if not (path := settings.state_dir):
         return
     if path.resolve().is_relative_to(settings.dir.resolve()):
@@ -115,7 +130,10 @@ def check(settings: Settings) -> None:
 
 
 def claim(settings: Settings) -> StateFolder:
-    """Return the locked state folder of the node with these settings. `admin_dir` must be set."""
+    """Find or create the state folder of the node with these settings, lock it, and return it.
+
+    `settings.admin_dir` must be set, because it is the last resort.
+    """
     if settings.state_dir:
         return _claim_given(settings.state_dir, settings.disk)
     roots = list(_default_roots(settings))
@@ -138,7 +156,7 @@ def claim(settings: Settings) -> StateFolder:
 
 
 def left_behind(settings: Settings, state: StateFolder) -> list[Path]:
-    """Return this node's state folders in the other default places.
+    """Return the state folders that this node has used before under other default parent folders.
 
     A node moves to another place while its home is read-only, for example, and later moves back.
     The rules that it recorded in either must stay in force.
@@ -171,7 +189,7 @@ def this_host() -> HostIdentity:
 
 
 def _name(settings: Settings) -> str:
-    """Return the common prefix of the names of the state folders for this `dir`."""
+    """Return the prefix of the names of all state folders that belong to this `settings.dir`."""
     return digest(str(settings.dir.resolve()))[:16]
 
 
@@ -186,7 +204,7 @@ def _claim_given(path: Path, disk: Path | None) -> StateFolder:
 
 
 def _default_roots(settings: Settings) -> Iterator[Path]:
-    """Yield the places for state folders, the best first."""
+    """Yield the default parent folders of state folders, in order of preference."""
     roots = []
     if (given := Path(os.environ.get("XDG_STATE_HOME", ""))).is_absolute():
         roots.append(given / "ascend-store")

@@ -22,15 +22,20 @@ logger = logging.getLogger(__name__)
 
 _NS_PER_S = 10**9
 _TOMBSTONE_S = 30 * 86400
-"""A node that is away for longer than this may bring a removed rule back."""
+"""How long the tombstone of a removed rule is kept, in seconds.
+
+A node that is away for longer than this may bring the removed rule back.
+"""
 _MODES = {pb.MODE_ON: Mode.ON, pb.MODE_SAVE_ONLY: Mode.SAVE_ONLY, pb.MODE_OFF: Mode.OFF}
 MAX_NAMESPACE_RULES = 1024
-"""How many namespaces' `profile/` rules are kept."""
+"""How many descriptions of namespaces are kept. Each is a rule named `profile/NAMESPACE`."""
 MAX_PIN_TOMBSTONES = 4096
 """How many tombstones of pins are kept. A router may pin and unpin every session's prompt."""
 
 _UpdateTimes = dict[str, tuple[int, str]]
-"""Each rule's (timestamp, name), by name. The name breaks ties, so all nodes agree on the order."""
+"""For each rule's name, the pair (update time in nanoseconds, name). The lowest pair is the oldest
+rule. The name breaks ties, so that all nodes agree on the order.
+"""
 
 
 def invalidation(namespace: str, epoch: int, author: str = "") -> pb.Rule:
@@ -47,7 +52,9 @@ def member_rule_name(node: str) -> str:
 
 
 class RuleStore(Rules):
-    """One replica of the rules. Each rule that wins is also applied to the typed `Rules`.
+    """One replica of the operator's rules, as protobuf messages by name.
+
+    Each accepted rule also updates the base class `Rules`, which the data path queries.
 
     Of two rules with the same name, the one with the later timestamp wins. A rule is removed by a
     tombstone: a later rule without a kind. The tombstone is kept, so that a node that was away
@@ -64,19 +71,23 @@ class RuleStore(Rules):
     def __init__(self, clock: Callable[[], float] = time.time) -> None:
         super().__init__(clock)
         self.listeners: list[Callable[[pb.Rule], None]] = []
-        """Called with each rule that wins, after the observers. They store or forward the message.
+        """Functions that `merge` calls with each rule that it accepts, after the observers.
 
-        Code that acts on what a rule means is a `RuleObserver` instead.
+        They are for code that stores or forwards the message. Code that acts on a rule's meaning is
+        a `RuleObserver` instead.
         """
         self._rules: dict[str, pb.Rule] = {}
         self._expires_at: dict[str, float] = {}
         self._superseded_until_ns: dict[str, int] = {}
-        """For each pin that an earlier version would outlive, when the last version expires."""
+        """For each pin whose TTL was shortened or that was removed early, by rule name: the latest
+        expiry of its earlier versions, in Unix nanoseconds. Until then, a node that was away could
+        bring such a version back.
+        """
         self._namespace_times: _UpdateTimes = {}
         self._pin_tombstone_times: _UpdateTimes = {}
 
     def __iter__(self) -> Iterator[pb.Rule]:
-        """Yield all that another replica needs, tombstones included.
+        """Yield every rule that another replica needs to catch up, including tombstones.
 
         For a pin whose TTL was shortened there is a second rule, which loses to the pin and
         carries the expiry of the pin's earlier versions.
@@ -97,9 +108,10 @@ class RuleStore(Rules):
         return [rule for rule in found if rule]
 
     def dated(self, rule: pb.Rule) -> pb.Rule:
-        """Give a rule a timestamp with which it wins, even if clocks disagree, and return it.
+        """Set a new rule's timestamp so that `merge` will accept it, and return the rule.
 
-        It must win against the rule of the same name and, if it is a switch, against all switches.
+        The timestamp is the present time, but later than that of the stored rule of the same name,
+        even if clocks disagree. A switch is also dated later than all other switches.
         """
         rivals = [self._rules.get(rule.name, pb.Rule())]
         if rule.name.startswith("switch/"):
@@ -120,7 +132,10 @@ class RuleStore(Rules):
         return rule.author if rule and not rule.WhichOneof("kind") else None
 
     def merge(self, rules: Iterable[pb.Rule]) -> list[pb.Rule]:
-        """Keep and return the rules that win, and call the observers and listeners for each."""
+        """Store each rule that is newer than the stored rule of its name, and return those rules.
+
+        The observers and the listeners are called for each stored rule.
+        """
         winners = []
         for rule in rules:
             present = self._rules.get(rule.name)
@@ -147,7 +162,11 @@ class RuleStore(Rules):
         self.merge([self.tombstone(member_rule_name(node), author=node)])
 
     def forget_expired(self) -> None:
-        """Drop the expired rules. A pin becomes a tombstone if an earlier version outlives it."""
+        """Drop the expired rules.
+
+        An expired pin leaves a tombstone if an earlier version of it had a later expiry, so that a
+        node that still has that version cannot bring the pin back.
+        """
         now = self.clock()
         for name in [name for name, at in self._expires_at.items() if at <= now]:
             needs_tombstone = self._superseded_until_ns.get(name, 0) > now * _NS_PER_S
@@ -159,7 +178,7 @@ class RuleStore(Rules):
         self.merge([invalidation(namespace, epoch)])
 
     def _store(self, rule: pb.Rule) -> None:
-        """Put a rule that has won into the map."""
+        """Store a rule that `merge` has accepted, in place of any older rule of the same name."""
         name = rule.name
         self._rules[name] = rule
         self._expires_at.pop(name, None)
@@ -177,7 +196,7 @@ class RuleStore(Rules):
             self._add_and_trim(self._pin_tombstone_times, rule, MAX_PIN_TOMBSTONES)
 
     def _apply(self, rule: pb.Rule) -> None:
-        """Translate a stored rule for the typed `Rules`, which calls the observers."""
+        """Update the epochs, quotas and other plain values from a rule, and call the observers."""
         kind, slash, subject = rule.name.partition("/")
         if not slash or rule.name not in self._rules:
             return
@@ -215,7 +234,7 @@ class RuleStore(Rules):
         return rule
 
     def _add_and_trim(self, times: _UpdateTimes, rule: pb.Rule, limit: int) -> None:
-        """Count a rule toward a limit, and forget the oldest rule if the limit is exceeded."""
+        """Add a rule's update time to `times`. If that exceeds `limit`, forget the oldest there."""
         times[rule.name] = (rule.update_time.ToNanoseconds(), rule.name)
         if len(times) > limit:
             self._forget(min(times.values())[1])
@@ -249,8 +268,9 @@ def _quota(quota: pb.Quota) -> Quota:
 
 
 def _precedence(rule: pb.Rule) -> tuple[int, str, bytes]:
-    """Return the key by which the higher of two rules wins.
+    """Return a rule's sort key. Of two rules with one name, `merge` keeps the higher.
 
-    An invalidation that a node has only learnt of has no author, so the operator's own wins.
+    An invalidation that a node has learnt from an engine or a tier has no author, so the operator's
+    own rule with the same epoch is higher.
     """
     return rule.update_time.ToNanoseconds(), rule.author, rule.SerializeToString(deterministic=True)

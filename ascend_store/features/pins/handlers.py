@@ -19,9 +19,14 @@ from ascend_store.utils.allocator import rounded
 from ascend_store.v1 import admin_pb2 as pb
 
 MAX_PINS = 1024
-"""The limit on pin rules. It is checked where a rule is made, and not where one is applied."""
+"""The most pins that may exist. Only the node that makes a pin checks it, and the other nodes of
+its fleet apply every pin that they receive.
+"""
 _MAX_CHAIN_BYTES = 8 << 20
-"""The limit on all pins' encoded prompts, which every node writes to a file at each change."""
+"""The limit on the total size of all pins' encoded prompts.
+
+Every node writes those to its rule file at each change of a rule.
+"""
 
 
 class PinHandlers:
@@ -108,7 +113,10 @@ class PinHandlers:
 
 
 def _page_sizes(hashed: HashedPrompt) -> dict[bytes, int]:
-    """Return the size of each page of a hit on the whole prompt, by a name unique to the page."""
+    """Return the size in bytes of each page that a hit on the whole prompt would load.
+
+    The key of each item is the page's block hash, with a prefix if the page is a checkpoint.
+    """
     spec, layout = hashed.namespace_info.spec, hashed.namespace_info.layout_entry.layout
     hashes = np.frombuffer(hashed.hashes, f"V{KEY_BYTES}")
     sizes: dict[bytes, int] = {}

@@ -24,13 +24,19 @@ from ascend_store.v1 import admin_pb2 as pb
 logger = logging.getLogger(__name__)
 
 _SLACK_TOKENS = 128
-"""How far from a pinned prompt's end its requests may fork. A chat template closes a system prompt
-with different tokens when a question follows it, so requests rarely fork exactly at that end."""
+"""How many tokens before or after a pinned prompt's end its requests may fork.
+
+A chat template closes a system prompt with different tokens when a question follows it, so requests
+rarely fork exactly at that end.
+"""
 _SLICE_S = 0.002
 _MIN_FETCH_BACKOFF_S, _MAX_FETCH_BACKOFF_S = 1.0, 60.0
 _FETCH_CHECK_INTERVAL_S = 0.25
 _ERROR_RETRY_S = 5.0
-"""The longest backoff while a lower tier cannot be queried, as it cannot just after a start."""
+"""The longest wait before a pin's next fetch, if the lookup in a lower tier failed.
+
+Such lookups fail just after the node has started, for example.
+"""
 
 
 @dataclass(eq=False)
@@ -44,13 +50,17 @@ class PinnedChain:
     pin_id: str
     hashed: HashedPrompt
     extension: bytes = b""
-    """The hashes from the prompt's end to the nearest later fork that a lookup has shown."""
+    """The block hashes that continue the pinned prompt up to the nearest later position at which
+    lookups have been seen to fork. It is empty until there is such a fork.
+    """
     hit_ends: tuple[int, ...] = ()
-    """Where the prompt's latest hit and its pages ended. That may be far from the prompt's end."""
+    """Two token positions from the latest lookup of the prompt: the end of the hit, and the end of
+    the hit's last prefix page. Both may be far from the prompt's end.
+    """
 
     @property
     def extended(self) -> HashedPrompt:
-        """The prompt extended up to the fork, as the prefix of a longer request."""
+        """The pinned prompt followed by `extension`, as the prefix of a longer request."""
         spec, hashes = self.hashed.namespace_info.spec, self.hashed.hashes + self.extension
         num_tokens = len(hashes) // KEY_BYTES * spec.alignment + max(1, spec.lookahead)
         return self.hashed._replace(hashes=hashes, num_tokens=num_tokens)
@@ -58,12 +68,16 @@ class PinnedChain:
 
 @dataclass(eq=False, kw_only=True)
 class PinEntry(Retention):
+    """One pin in the retention table, with its prompt in each namespace that it covers."""
+
     chains: list[PinnedChain]
     fetch_backoff: Backoff = field(
         default_factory=lambda: Backoff(_MIN_FETCH_BACKOFF_S, _MAX_FETCH_BACKOFF_S)
     )
     ends: list[tuple[bytes, int, bytes]] = field(default_factory=list)
-    """For each chain, the three keys under which it is in `PinManager._by_end`."""
+    """For each of `chains`, the (salt, length in bytes, last key) under which `PinManager._by_end`
+    lists it, so that the entry can be removed again.
+    """
 
 
 class PinManager(NodeObserver, BackgroundTask):
@@ -78,13 +92,16 @@ class PinManager(NodeObserver, BackgroundTask):
         self._stale: dict[str, None] = {}
         """The ids of the pins whose keys must be computed again, as an ordered set."""
         self._invalidated: set[str] = set()
-        """Invalidated namespaces whose pins are not yet in `_stale`. They are handled in one pass,
-        because one call may invalidate a thousand namespaces."""
+        """The invalidated namespaces whose pins have yet to be marked for new keys. `tick` marks
+        them in one pass, because one command may invalidate a thousand namespaces.
+        """
         self._by_end: dict[bytes, dict[int, dict[bytes, PinnedChain]]] = {}
-        """Finds the chains that a lookup passes through: by salt, length in bytes and last key."""
+        """The pinned prompts, by the salt of their keys, then by the length of their keys in bytes,
+        and then by their last key. It finds the pinned prompts with which a lookup begins.
+        """
         self._fetching: Iterator[Yield] = iter(())
         self._fetch_state: Yield | None = None
-        """What `_fetching` last yielded, or None once it has ended."""
+        """What the generator that fetches the pins' pages last yielded, or None if it has ended."""
         self._checked_at = 0.0
         context.rules.listeners.append(self._memory.plugins.guards["pins"].wrap(self._on_rule))
 
@@ -93,7 +110,7 @@ class PinManager(NodeObserver, BackgroundTask):
         return bool(self._stale or self._invalidated) or self._fetch_state is Yield.MORE
 
     def tick(self) -> None:
-        """Release expired pins, update the keys of stale pins, and do one slice of fetching."""
+        """Release expired pins, recompute outdated page keys, and do one slice of fetching."""
         now, stop = self._context.rules.clock(), self._context.clock() + _SLICE_S
         for pin in self._pins.expired(now):
             self._remove(pin.id)
@@ -151,7 +168,7 @@ class PinManager(NodeObserver, BackgroundTask):
             self._remove(pin_id)
 
     def _put(self, pin_id: str, rule: pb.Rule) -> None:
-        """Add or renew a pin. Its keys are computed in a later `tick`."""
+        """Add or renew a pin from its rule. Its page keys are computed in a later `tick`."""
         prompts = msgspec.msgpack.decode(rule.pin.chains, type=list[HashedPrompt])
         old = self._pins.get(pin_id) or PinEntry(id=pin_id, chains=[])
         self._forget_ends(old)
@@ -169,7 +186,7 @@ class PinManager(NodeObserver, BackgroundTask):
             self._pins.release(pin, lazily=True)
 
     def _update_keys(self, pin_id: str) -> None:
-        """Compute a stale pin's keys under the current epochs, and retain those pages."""
+        """Compute the keys of a pin's pages under the current epochs, and retain those pages."""
         del self._stale[pin_id]
         if (pin := self._pins.get(pin_id)) is None:
             return
@@ -240,7 +257,10 @@ def prompt_identity(hashed: HashedPrompt) -> tuple[str, str, str]:
 
 
 def _resume_points(chain: PinnedChain) -> list[int]:
-    """Return the resume points to pin, the latest first, since those matter most if not all fit."""
+    """Return the token positions whose short pages and checkpoints this pin should retain.
+
+    The highest position is first, since it matters most if not all pages fit.
+    """
     spec, hashed = chain.hashed.namespace_info.spec, chain.extended
     end = len(hashed.hashes) // KEY_BYTES * spec.alignment
     near = range(spec.align(chain.hashed.num_tokens - _SLACK_TOKENS), end + 1, spec.alignment)

@@ -1,4 +1,4 @@
-"""Which page is evicted when room is needed.
+"""Eviction policies, which decide which page leaves the memory when room is needed.
 
 `base` is the interface of a policy, and `lru` the built-in one. `fallback` runs LRU beside another
 policy, to take over if that one raises. The default policy is in `features/learned_eviction`.

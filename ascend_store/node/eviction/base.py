@@ -14,17 +14,27 @@ from ascend_store.protocol.eviction_scores import EvictionScores
 Clock = Callable[[], float]
 
 HEAD = -1
-"""The `parent` of a page that starts its chain. A parent that is not in memory is `NONE`."""
+"""The value of a `parent` argument for a page that is the first of its chain.
+
+Any other page has its parent's row there, or `NONE` if the parent is not in memory.
+"""
 
 
 class TenantEvictor(Protocol):
-    """Orders one tenant's evictable pages, which it knows by their rows. It ignores leases."""
+    """Keeps one tenant's evictable pages in the order in which they should be evicted.
+
+    It knows each page by its row in the index. It also offers leased pages, which callers skip.
+    """
 
     def add(self, row: int, parent: int) -> None:
-        """Start tracking a page. `parent` is a row of this evictor, `HEAD` or `NONE`."""
+        """Start tracking a page.
+
+        `parent` is the row of the preceding page of its chain, which this evictor tracks too. It is
+        `HEAD` if the page starts a chain, and `NONE` if that page is not in memory.
+        """
 
     def use(self, rows: Rows) -> None:
-        """Record a hit on these distinct pages of one chain, given from the head on."""
+        """Record a hit on these distinct pages of one chain, in order from the prompt's start."""
 
     def remove(self, row: int) -> None:
         """Stop tracking a page, because it has been dropped or retained."""
@@ -56,14 +66,20 @@ class LookupAccess(NamedTuple):
 
 
 class PredictedScores(NamedTuple):
-    """The policy's scores for the full pages of one lookup, in runs from the head on."""
+    """The eviction policy's scores for the full pages of one lookup.
+
+    The pages are divided into runs, in order from the prompt's start, and the pages of a run share
+    their scores. A page with a lower score is evicted sooner.
+    """
 
     lengths: Sequence[int]
     """The number of pages in each run."""
     log_scores: NDArray[np.float32]
-    """The logarithm of the score of each run (row) in each age band (column)."""
+    """The logarithm of each score, with a row for each run of pages and a column for each age band.
+    An age band is a range of the number of lookups since a page's last use.
+    """
     trust: float
-    """The weight of these scores, from 0 to 1. The rest goes to `LRU_LOG_SCORES`."""
+    """The weight of `log_scores`, from 0 to 1, in a weighted mean with `LRU_LOG_SCORES`."""
 
 
 class EvictionPolicy(ABC):
@@ -93,12 +109,19 @@ class EvictionPolicy(ABC):
         return evictor.victims(HEAD)
 
     def rank(self, row: int) -> float:
-        """Return a number for comparing different tenants' victims. The lowest is evicted."""
+        """Return the value of the page in this row, for comparison with other tenants' pages.
+
+        Of the pages that each tenant would lose next, the one with the lowest value is evicted.
+        """
         used_at: float = self.index.used_at.item(row)
         return used_at
 
     def declines_save(self, parent: int, rival: int) -> bool:
-        """Return whether to decline a new child of `parent`, and keep another tenant's `rival`."""
+        """Return whether a new page is less valuable than the other tenant's page it would evict.
+
+        `parent` is the row of the new page's parent, and `rival` the row of the other tenant's
+        page. If the result is true, the new page is not saved.
+        """
         return False
 
     def disk_scores(self, keys: bytes) -> EvictionScores | None:
@@ -114,7 +137,11 @@ class EvictionPolicy(ABC):
         return
 
     def on_save(self, pages: PageRun, parent: int, parent_bytes: int) -> None:
-        """Observe a save before it allocates. `parent_bytes` is 0 if the parent is absent."""
+        """Observe a save before memory is allocated for its pages.
+
+        `parent` is the row of the page before the first saved one, or `HEAD` or `NONE`.
+        `parent_bytes` is the size of that page, or 0 if it is not in memory.
+        """
         return
 
     def on_read_expected(self, rows: Rows) -> None:
@@ -133,9 +160,10 @@ class EvictionPolicy(ABC):
         return
 
     def demote(self, evictor: TenantEvictor, rows: Rows) -> None:
-        """Make these pages the evictor's next victims.
+        """Make these pages of an ended conversation the next that the evictor offers for eviction.
 
-        This follows `on_conversation_ended`. The rows are the unshared pages, parents first.
+        It is called after `on_conversation_ended`. `rows` has the pages that no other conversation
+        shares, with each parent before its children.
         """
         return
 

@@ -24,14 +24,20 @@ from ascend_store.protocol.eviction_scores import EvictionScores
 
 
 def with_lru_fallback(make: MakeEviction, feature: FeatureGuard) -> MakeEviction:
-    """Return a factory of policies that follow `make` while the feature is on, and then LRU."""
+    """Return a factory of eviction policies that behave like those of `make` until one raises.
+
+    The first exception trips the guard `feature`, and from then on pages are evicted by LRU.
+    """
     if make is LruPolicy:
         return make
     return lambda index, clock: _PolicyWithFallback(index, clock, make(index, clock), feature)
 
 
 class _EvictorWithFallback:
-    """Tracks one tenant's pages in both the preferred evictor and an LRU list."""
+    """Tracks one tenant's pages in both the configured policy's evictor and an LRU list.
+
+    The LRU list supplies the pages to evict once the configured policy has raised an exception.
+    """
 
     def __init__(
         self, preferred: TenantEvictor | None, lru: TenantEvictor, feature: FeatureGuard
@@ -60,7 +66,7 @@ class _EvictorWithFallback:
 
 
 class _PolicyWithFallback(EvictionPolicy):
-    """Calls the preferred policy through a `FeatureGuard`, and LRU once that has tripped."""
+    """Forwards each call to the configured eviction policy, or to LRU once that has raised."""
 
     def __init__(
         self, index: PageIndex, clock: Clock, preferred: EvictionPolicy, feature: FeatureGuard

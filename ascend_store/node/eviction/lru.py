@@ -59,7 +59,7 @@ class LruEvictor:
             row = following
 
     def _link(self, first: int, last: int, hotter: int) -> None:
-        """Insert the linked segment from `first` to `last` just below the row `hotter`."""
+        """Insert the linked rows from `first` to `last` as the next less recent after `hotter`."""
         colder = self._colder.item(hotter)
         self._colder[hotter], self._hotter[first] = first, hotter
         self._colder[last], self._hotter[colder] = colder, last

@@ -3,7 +3,8 @@
 `memory_tier.MemoryTier` is the entry point for everything outside this package. A page is known by
 its *row* in the index, which is valid until that page is dropped. An *unfinished* page has memory
 but still lacks shards. Only a *present* page can hit. A *dropped* page has lost its key, and keeps
-its memory until its last lease ends.
+its memory until its last lease ends. A page is *retained* while a pin, keep or hold exempts it from
+eviction, and *in transit* if it is stored only to pass from a prefill to a decode engine.
 
     memory_tier     Matching lookups, listing, and the operator's changes.
     leases          Read and write leases. `MemoryTier` inherits these methods.

@@ -14,13 +14,14 @@ from ascend_store.node.memory.tenants import Tenant
 from ascend_store.utils.allocator import rounded
 
 _MAX_EFFORT, _EFFORT_TO_EVICT = 6144, 11
-"""One allocation stops after this much effort, so that it does not delay lookups.
+"""The limit on the work of one `PageAllocation`, so that it does not delay lookups.
 
-Examining a candidate costs 1, and evicting it costs `_EFFORT_TO_EVICT`.
+Examining a candidate for eviction costs 1, and evicting it costs `_EFFORT_TO_EVICT`. At the limit,
+the allocation finds no more victims, and so stops.
 """
 
 Spared = Sequence[Callable[[int], bool]]
-"""Predicates on a row. A page for which any of them is true is not evicted."""
+"""Functions that take a page's row in the index. A page for which any is true is not evicted."""
 
 
 class _Rival(NamedTuple):
@@ -33,10 +34,15 @@ class _Rival(NamedTuple):
 
 
 class PageAllocation:
-    """Allocates one run of pages. Nothing else may change the store until `PageStore.flush`.
+    """Allocates memory for consecutive pages of one chain, evicting other pages if necessary.
 
-    A new page evicts no page of its own tenant that is more valuable than its parent, unless the
-    allocation is `urgent`. With a lower tier, a chain is useful even if its head leaves the memory.
+    Nothing else may change the `PageStore` until the caller has called `PageStore.flush`.
+
+    A new page does not evict a page of its own tenant that is more valuable than the new page's
+    parent, since the new page cannot hit without that parent. An `urgent` allocation evicts such
+    pages too. It is for pages that a load or a P/D transfer waits for, and for nodes with a lower
+    tier, where a chain is useful even if its head leaves the memory. No page is evicted for which
+    one of the functions in `spared` returns true.
     """
 
     def __init__(self, store: PageStore, pages: PageRun, urgent: bool, spared: Spared = ()) -> None:
@@ -166,6 +172,10 @@ class PageAllocation:
                 heapq.heappush(rivals, _Rival(self._store.eviction.rank(row), row, victims))
 
     def _victims(self, tenant: Tenant, parent: int) -> Iterator[int]:
+        """Yield the rows of a tenant's pages that may be evicted for a new child of `parent`.
+
+        The least valuable page is first. Leased and spared pages are skipped.
+        """
         refcount, spared = self._store.index.refcount, self._spared
         for row in tenant.evictor.victims(parent):
             self._effort += 1

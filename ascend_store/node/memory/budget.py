@@ -14,7 +14,10 @@ from ascend_store.node.memory.index import column
 
 
 class UnevictableBudget:
-    """Counts the bytes of unevictable pages. A page counts once, whatever its refcount."""
+    """Counts the bytes of the pages that are retained, reserved for a load, or in transit.
+
+    A page counts once, even if several of these reasons apply to it.
+    """
 
     def __init__(self, capacity_bytes: int, max_pages: int) -> None:
         self.max_retained_bytes = capacity_bytes // 2
@@ -31,14 +34,15 @@ class UnevictableBudget:
 
     @property
     def free_bytes_for_incoming(self) -> int:
-        """The room for pages in transit from another node, which have a higher limit.
+        """The bytes left for pages that a P/D transfer fetches from another node. Such pages have a
+        higher limit than all other unevictable pages.
 
         Otherwise two nodes that had spent their budgets on pages for each other would deadlock.
         """
         return self._max_bytes_with_incoming - self.used_bytes
 
     def covers(self, row: int) -> bool:
-        """Return whether the page in this row is already counted."""
+        """Return whether the page in this row of the index already counts toward the budget."""
         return bool(self._refcounts[row])
 
     def charge(self, row: int, size_bytes: int, sign: int) -> None:

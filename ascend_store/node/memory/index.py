@@ -17,23 +17,32 @@ from ascend_store.protocol import wire
 
 Rows = NDArray[np.int32]
 Keys = NDArray[np.uint64]
-"""An array of shape (n, 2) with the low and the high word of each key.
+"""Page keys as an array of shape (n, 2): the low and the high 64 bits of each key.
 
 Keys are uniformly random, so the low word serves as the hash.
 """
 
 NONE = 0
-"""The row of a missing page. Rows count from 1, so zeroed memory is an empty index."""
+"""The row number that stands for a missing page.
+
+Rows count from 1, so that zeroed memory is an empty index.
+"""
 
 
 def column(length: int, dtype: DTypeLike) -> NDArray[Any]:
-    """Return zeros that take no memory until written. `np.zeros` would request huge pages."""
+    """Return an array of zeros that takes no memory until it is written.
+
+    `np.zeros` will not do, because it would request huge pages.
+    """
     size = length * np.dtype(dtype).itemsize
     return np.frombuffer(mmap.mmap(-1, size, mmap.MAP_PRIVATE), dtype)
 
 
 def unpack(packed: bytes, limit: int = wire.MAX_KEYS) -> Keys:
-    """Return a view of packed keys. Raise `ProtocolError` for a bad length or too many keys."""
+    """Return concatenated page keys as an (n, 2) array of 64-bit words, without copying them.
+
+    Raise `ProtocolError` if the length is not a whole number of keys, or exceeds `limit` keys.
+    """
     return np.frombuffer(packed, np.uint64, 2 * wire.count_keys(packed, limit)).reshape(-1, 2)
 
 
@@ -53,19 +62,21 @@ class PageIndex:
     def __init__(self, max_pages: int) -> None:
         self.max_pages = max_pages
         self.offset: NDArray[np.int64] = column(max_pages + 1, np.int64)
-        """Where each page starts in the shared memory."""
+        """For each row, the byte offset at which its page starts in the shared memory."""
         self.class_number: NDArray[np.int32] = column(max_pages + 1, np.int32)
-        """The number of each page's `PageClass`, or 0 in a free row."""
+        """For each row, the number of its page's `PageClass`, or 0 if the row is free."""
         self.stored_at: NDArray[np.float64] = column(max_pages + 1, np.float64)
         """When an engine saved each page, in Unix seconds."""
         self.used_at: NDArray[np.float32] = column(max_pages + 1, np.float32)
         """When each page was last used, in seconds since the node started."""
         self.ranked_by: NDArray[np.uint8] = column(max_pages + 1, np.uint8)
-        """The number of the tenant whose evictor has the page, or 0 if it cannot be evicted."""
+        """For each row, the number of the tenant whose eviction order contains the page. It is 0 if
+        the page cannot be evicted, because it is retained or in transit.
+        """
         self.refcount: NDArray[np.int32] = column(max_pages + 1, np.int32)
         """Each page's refcount: the clients' leases, plus the node's fetches and write-backs."""
         self.is_present: NDArray[np.bool_] = column(max_pages + 1, np.bool_)
-        """Whether all shards are written. Until then a page has a row but cannot hit."""
+        """For each row, whether all shards of its page are written. Until then it cannot hit."""
         self._mask = (1 << max_pages.bit_length()) - 1
         self._bucket_head: Rows = column(self._mask + 1, np.int32)
         self._next: Rows = column(max_pages + 1, np.int32)
@@ -81,7 +92,10 @@ class PageIndex:
         return self.num_rows - len(self._free_rows)
 
     def find(self, keys: Keys) -> Rows:
-        """Return the row of each key, or `NONE`. Unfinished and stale pages are included."""
+        """Return the row of each key, or `NONE` for a key that is not in the index.
+
+        This also finds pages that still lack shards, have expired or have been invalidated.
+        """
         low, high = keys[:, 0], keys[:, 1]
         found = np.zeros(len(keys), np.int32)
         rows = self._bucket_head.take(low.view(np.int64) & self._mask)
@@ -111,11 +125,11 @@ class PageIndex:
         self._parent_low[row], self._parent_high[row] = low, high
 
     def first_word(self, row: int) -> int:
-        """Return the low word of a page's key."""
+        """Return the low 64 bits of the key of the page in this row."""
         return self._low.item(row)
 
     def get(self, low: int, high: int) -> int:
-        """Return the row of one key, or `NONE`."""
+        """Return the row of the key with these low and high 64 bits, or `NONE` if it is absent."""
         row = self._bucket_head.item(low & self._mask)
         while row and (self._low.item(row) != low or self._high.item(row) != high):
             row = self._next.item(row)
@@ -143,7 +157,7 @@ class PageIndex:
         return low, self._high.item(row)
 
     def free(self, row: int) -> None:
-        """Make an unlinked row available for another page."""
+        """Make a row available for another page. `unlink` must have removed its key before."""
         self.class_number[row] = 0
         self._free_rows.append(row)
 
@@ -153,7 +167,10 @@ class PageIndex:
         return rows
 
     def check_integrity(self, unlinked: set[int]) -> None:
-        """Raise `IntegrityError` unless each row is free, `unlinked`, or found by its key."""
+        """Raise `IntegrityError` unless used rows are found by key, and free rows are blank.
+
+        `unlinked` has the rows of dropped pages that are still leased. No key may find those.
+        """
         in_use = self.rows_in_use()
         require(
             sorted([*in_use, *self._free_rows]) == list(range(1, self.num_rows + 1)),

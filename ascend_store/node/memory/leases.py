@@ -48,12 +48,16 @@ class ClientLeases:
     read_bytes: int = 0
     write_bytes: int = 0
     is_counted: bool = True
-    """Whether reads count in the statistics and the budget. The node's own prefetches do not."""
+    """Whether this client's reads count in the statistics, and its reservations in the budget of
+    unevictable memory. It is false for the node's own prefetches.
+    """
 
 
 class LeasedMemory:
-    """Grants and ends leases. Returned rows are valid until a page is next dropped, or while
-    leased.
+    """Grants and ends the leases under which clients copy pages to and from the shared memory.
+
+    A *row* is a page's position in the index. A row that a method returns is valid for as long as
+    the page is leased, and otherwise until any page is next dropped.
 
     All shards that a page has on this node occupy one contiguous range, and are evicted together.
     """
@@ -66,7 +70,7 @@ class LeasedMemory:
         self._clients: set[ClientLeases] = set()
         """The clients that have an open lease."""
         self._num_own_refs = 0
-        """The references that the node itself has on pages, for its fetches and write-backs."""
+        """How much of all pages' refcounts is due to the node's own fetches and write-backs."""
         self._index, self.retention = store.index, RetentionTable(store)
 
     def find(self, keys: Keys) -> Rows:
@@ -85,7 +89,10 @@ class LeasedMemory:
         return self.find(salted(unpack(pages.keys), pages.shape))
 
     def present_in_shape(self, pages: PageRun) -> Rows:
-        """Return what `present` does, but with `NONE` for a page that has another shape."""
+        """Return the row of each page that can be served and has the shape `pages.shape`.
+
+        The row is `NONE` for a page that is missing, or that was saved in another layout.
+        """
         rows = self.present(pages)
         for number in set(self._index.class_number[rows[rows != NONE]].tolist()):
             if self.store.classes[number].shape != pages.shape:
@@ -93,13 +100,20 @@ class LeasedMemory:
         return rows
 
     def is_in_transit(self, rows: Rows) -> bool:
-        """Return whether these pages, which all belong to one lease or fetch, are in transit."""
+        """Return whether these pages, which all belong to one lease or fetch, are in transit.
+
+        A page is *in transit* if it is stored only to pass from a prefill engine to a decode
+        engine. No lookup finds such a page, and it is never evicted.
+        """
         return bool(len(rows)) and self.store.class_of(rows.item(0)).owner.is_in_transit
 
     # Clients' leases
 
     def can_reserve(self, runs: Sequence[PageRun]) -> bool:
-        """Return whether these pages fit in a client's read limit and their tenant's quota."""
+        """Return whether these pages are few enough that one read lease could ever cover them all.
+
+        They must fit in half of the memory, and in their tenant's quota.
+        """
         size_bytes = sum(run.num_pages * rounded(run.shape.size_bytes) for run in runs)
         quota = self.store.tenants.max_bytes(runs[0].owner.tenant) if runs else 0
         return size_bytes <= min(self.capacity_bytes // 2, quota)
@@ -122,8 +136,9 @@ class LeasedMemory:
     def read(
         self, client: ClientLeases, lease_id: int, pages: PageRun, is_reservation: bool = False
     ) -> Rows:
-        """Add the leading present pages to a read lease, up to the client's limit. Return their
-        rows.
+        """Add pages to a read lease, from the first of `pages` on, and return their rows.
+
+        This stops at the first page that is not in memory, or at the client's limit for reads.
 
         A reservation is also limited by the budget of unevictable memory. Raise `PoolError` if
         waiting could never make room for it, or if a page is stored in another shape.
@@ -154,11 +169,11 @@ class LeasedMemory:
         return self._index.offset[client.leases[lease_id].rows]
 
     def lacks_budget(self, client: ClientLeases, pages: PageRun) -> bool:
-        """Return whether the budget has no room for this client to reserve one more such page."""
+        """Return whether the budget of unevictable memory is too full to reserve one of `pages`."""
         return client.is_counted and self.store.budget.free_bytes < rounded(pages.shape.size_bytes)
 
     def _charge_reservation(self, rows: Rows, page_bytes: int) -> Rows:
-        """Charge to the budget the leading rows that fit, and return those."""
+        """Charge pages to the budget of unevictable memory until it is full. Return their rows."""
         budget = self.store.budget
         for count, row in enumerate(rows.tolist()):
             if page_bytes > budget.free_bytes and not budget.covers(row):
@@ -167,7 +182,11 @@ class LeasedMemory:
         return rows
 
     def _refuse_if_never_fits(self, reserved: Rows, page_bytes: int) -> None:
-        """Raise if the pins alone leave no room for a reservation of these rows plus one page."""
+        """Raise `PoolError` if a reservation could not grow by a page even after waiting.
+
+        That is so if the pins' pages, the rows already `reserved` and one more page of `page_bytes`
+        together exceed the budget of unevictable memory.
+        """
         evictable = reserved[self._index.ranked_by[reserved] != 0]
         own_bytes = sum(
             len(run) * page_class.size_bytes for run, page_class in self.store.runs(evictable)
@@ -211,7 +230,7 @@ class LeasedMemory:
         return np.array(offsets, np.int64)
 
     def _fits_in_transit(self, pages: PageRun) -> bool:
-        """Return whether the whole run fits, since no reader can use a part of one.
+        """Return whether all of these pages of a P/D transfer fit. A reader cannot use only some.
 
         Pages in transit take at most half of the memory, and leave the rest of the budget to pins.
         """
@@ -242,7 +261,10 @@ class LeasedMemory:
         return stored
 
     def _end_write(self, rows: Rows, shard_bits: int, commit: bool) -> Rows:
-        """Commit or discard some shards of these pages, and return the pages that are complete."""
+        """Commit or discard a write lease's shards. `shard_bits` has one bit for each shard.
+
+        Return the rows of the pages that have all their shards as a result.
+        """
         store, page_class = self.store, self.store.class_of(rows.item(0))
         is_invalidated = store.classes.is_invalidated(page_class)
         stored, begun, completed = [], [], []
@@ -317,7 +339,10 @@ class LeasedMemory:
         self._unref(self._make_present(rows))
 
     def abandon_fetch(self, row: int) -> Callable[[], None]:
-        """Drop a page whose fetch failed. Calling the returned function frees its memory."""
+        """Drop a page whose fetch failed, and return a function that frees the page's memory.
+
+        The memory is not reused until the caller calls that function.
+        """
         self.store.drop(row, None)
         return partial(self._unref, np.array([row], np.int32))
 

@@ -39,7 +39,7 @@ class EvictionResult(NamedTuple):
 
 
 class StoredPage(NamedTuple):
-    """One whole page in memory, as a listing shows it."""
+    """The description of one page in memory, for the admin API's list of pages."""
 
     key: bytes
     parent: bytes
@@ -50,7 +50,10 @@ class StoredPage(NamedTuple):
 
 
 class MemoryMatch(NamedTuple):
-    """Which of a lookup's pages are in memory. The rows are valid until the memory next changes."""
+    """Which of a lookup's pages are in memory: the reply, and each page's row in the index.
+
+    A row is `NONE` for a missing page. The rows are valid until the memory next changes.
+    """
 
     result: wire.LookupResult
     page_rows: Rows
@@ -94,7 +97,7 @@ class MemoryTier(LeasedMemory):
 
     @property
     def high_water(self) -> int:
-        """The end of the highest range that has ever been allocated."""
+        """The highest offset in the shared memory up to which a page has ever been allocated."""
         return self.store.high_water
 
     def usage(self) -> dict[PageOwner, MemoryUsage]:
@@ -152,13 +155,16 @@ class MemoryTier(LeasedMemory):
         return used
 
     def lookup(self, request: wire.LookupRequest) -> wire.LookupResult:
-        """Match and touch in one step, for a memory tier outside a node."""
+        """Return which of a lookup's pages are in memory, and mark those pages as used.
+
+        It is for callers that have no `Node`, such as a replay. A node calls `match` and `touch`.
+        """
         match = self.match(request)
         self.touch(request, match)
         return match.result
 
     def use(self, rows: Rows) -> None:
-        """Mark pages as used that are being loaded without a lookup on this node."""
+        """Mark these pages as used. Call it for a load whose lookup did not reach this memory."""
         rows = np.fromiter(dict.fromkeys(rows.tolist()), np.int32)
         keys = self._index.keys(rows)
         access = LookupAccess(
@@ -198,7 +204,10 @@ class MemoryTier(LeasedMemory):
         return self._index.parents(rows).tobytes()
 
     def pages(self, rows: Rows) -> Iterator[PageRun]:
-        """Yield these pages in order as `PageRun`s, whose keys stay valid longer than rows."""
+        """Yield the keys, shape and owner of the pages in these rows, as `PageRun`s in order.
+
+        Unlike a row, a `PageRun` still names the same pages after they have been dropped.
+        """
         for run, page_class in self.store.runs(rows):
             yield PageRun(
                 self.store.keys(run, page_class).tobytes(),
@@ -209,7 +218,10 @@ class MemoryTier(LeasedMemory):
             )
 
     def describe(self, rows: Rows) -> Iterator[StoredPage]:
-        """Yield what a listing shows of each of these whole pages."""
+        """Yield the key, parent, owner, size, save time and retention of each of these pages.
+
+        This node must have all shards of each page.
+        """
         index = self._index
         keys, parents = index.keys(rows), index.parents(rows)
         for row, key, parent in zip(rows.tolist(), keys, parents, strict=True):
@@ -242,7 +254,10 @@ class MemoryTier(LeasedMemory):
         return self.store.scan(test, start, limit)
 
     def find_with_parts(self, keys: bytes) -> Rows:
-        """Return the rows of the present pages with these keys, including parts of pages."""
+        """Return the rows of the pages in memory that have these concatenated keys.
+
+        This includes pages whose other shards are on other nodes.
+        """
         return rows_of(self.store, keys)
 
     def best_first(self, size_bytes: int) -> Iterator[Rows]:
@@ -252,7 +267,7 @@ class MemoryTier(LeasedMemory):
     # The operator's changes
 
     def can_retain(self, tenant: str, pages: Iterable[tuple[bytes, int]]) -> bool:
-        """Return whether these pages fit under the limits, beside the pages already retained.
+        """Return whether these pages could be retained too, within the tenant's and node's limits.
 
         Each item of `pages` is some packed keys, and the size in bytes of each of those pages.
         """
@@ -336,6 +351,8 @@ def short_page_positions(
     has_page: NDArray[np.bool_], keys_per_page: int, num_keys: int
 ) -> NDArray[np.intp]:
     """Return the positions in a lookup's keys at which a short page could extend a hit.
+
+    `has_page` has, for each full page of the prompt, whether that page is in memory.
 
     A short page is evicted before its parent. So only the keys just after the end of a run of full
     pages, or at the start of the chain, need a search. With four keys per page:

@@ -17,7 +17,11 @@ from ascend_store.utils.allocator import rounded
 
 
 class MemoryUsage(NamedTuple):
-    """What one owner has in memory. `used_bytes` includes pages that are not present."""
+    """The number and size of the pages in memory that have one `PageOwner`.
+
+    `pages` counts only pages that can hit. `used_bytes` also includes pages that are still being
+    written, and dropped pages that are still leased.
+    """
 
     pages: int
     used_bytes: int
@@ -40,16 +44,19 @@ class PageClass:
 
 
 class PageClassTable(RuleObserver):
-    """The page classes in use, by number. A class exists for as long as it has a row."""
+    """The page classes in use, by number. A class is all pages with one shape and one owner.
+
+    A class exists for as long as the index has a page of it.
+    """
 
     def __init__(self, max_pages: int, rules: Rules) -> None:
         self.max_age_s: NDArray[np.float64] = column(max_pages + 1, np.float64)
         """The maximum age of each class's pages, by class number, or -inf if it is invalidated."""
         self.max_age_s[0] = inf
         self.expiring: set[int] = set()
-        """The numbers of the classes that have a finite maximum age or are invalidated."""
+        """The numbers of the page classes that have a finite maximum age or are invalidated."""
         self.partial: set[PageClass] = set()
-        """The classes whose pages have some of their shards on other nodes."""
+        """The page classes whose pages have some of their shards on other nodes."""
         self._rules = rules
         self._by_number: dict[int, PageClass] = {}
         self._by_name: dict[tuple[PageShape, PageOwner], PageClass] = {}
@@ -100,7 +107,7 @@ class PageClassTable(RuleObserver):
         return page_class
 
     def close(self, page_class: PageClass) -> None:
-        """Remove a class whose last row has been freed. Its number will be reused."""
+        """Remove a page class whose last page has been freed. Its number will be reused."""
         del self._by_number[page_class.number], self._by_name[page_class.shape, page_class.owner]
         self._by_namespace[namespace := page_class.owner.namespace].remove(page_class)
         if not self._by_namespace[namespace]:

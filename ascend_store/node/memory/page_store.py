@@ -29,14 +29,19 @@ _SCAN_ROWS = 1 << 15
 
 @dataclass(slots=True)
 class PartialPage:
-    """The state of an unfinished page. `missing` and `being_written` have one bit per shard."""
+    """The state of a page that has memory, but whose shards have not all been written yet.
+
+    `missing` and `being_written` are bit masks with one bit for each shard.
+    """
 
     missing: int
     being_written: int = 0
     has_data: bool = False
     """Whether any shard has been committed."""
     was_idle: bool = False
-    """Whether no write has begun since the reaper's last sweep."""
+    """Whether no write to this page has begun since the reaper last looked for abandoned pages. If
+    that is still so at its next look, the reaper drops the page.
+    """
 
 
 class PageStore:
@@ -59,9 +64,15 @@ class PageStore:
         self.num_present = self.retained_bytes = self.in_transit_bytes = self.high_water = 0
         self._started = rules.clock()
         self._dropped: set[int] = set()
-        """The rows that have lost their key, and keep their memory until their leases end."""
+        """The rows of pages that were dropped while leased. No key finds them, but their memory is
+        not reused until their leases end.
+        """
         self._unreported: dict[tuple[PageClass, Reason, bool], list[int]] = defaultdict(list)
-        """The key words of dropped pages until `flush`, by (class, reason, was present)."""
+        """The keys of the dropped pages that `flush` has yet to report to the observers.
+
+        They are grouped by (page class, reason, whether the page was present). Each key takes two
+        items of its list: its low and its high 64 bits.
+        """
         self.dropped_retained_keys: list[bytes] = []
         """The keys of pages that were dropped while retained. `RetentionTable` empties the list."""
 
@@ -71,11 +82,14 @@ class PageStore:
         return self.classes[self.index.class_number.item(row)]
 
     def keys(self, rows: Rows, page_class: PageClass) -> Keys:
-        """Return the keys of these pages of one class as engines know them, without any salt."""
+        """Return the keys by which engines know these pages, which are all of `page_class`.
+
+        They differ from the keys in the index if this node has only some shards. See `salted`.
+        """
         return salted(self.index.keys(rows), page_class.shape)
 
     def runs(self, rows: Rows) -> Iterator[tuple[Rows, PageClass]]:
-        """Yield these rows in the same order, split wherever their page class changes."""
+        """Split these rows wherever the page class changes, and yield each part with its class."""
         start = 0
         for number, run in groupby(self.index.class_number.take(rows).tolist()):
             stop = start + len(list(run))
@@ -83,9 +97,10 @@ class PageStore:
             start = stop
 
     def find(self, keys: Keys) -> Rows:
-        """Return the row of each key whose page is present and not stale, and `NONE` otherwise.
+        """Return the row of each key whose page can be served, and `NONE` for the other keys.
 
-        The observers are notified of each stale page. The rows are valid until a page is next
+        A page cannot be served if it lacks shards, has expired or has been invalidated. The
+        observers are notified of the last two cases. The rows are valid until a page is next
         dropped.
         """
         rows = self.index.find(keys)
@@ -122,7 +137,7 @@ class PageStore:
         return rows, stop if stop <= self.index.num_rows else NONE
 
     def ranked_parent(self, parent: int, tenant: Tenant) -> int:
-        """Return the parent to pass to a tenant's evictor.
+        """Return the value that a tenant's evictor takes as `parent` for a child of this row.
 
         An evictor knows only its tenant's evictable pages. So if the row `parent` is retained or
         belongs to another tenant, the result is `HEAD`, as if its child began a chain.
@@ -131,13 +146,19 @@ class PageStore:
         return parent if is_ranked else HEAD
 
     def uptime_s(self) -> float:
-        """Return the seconds since the start. Unix time would not fit the float32 of `used_at`."""
+        """Return the seconds since the node started, which is the time scale of `index.used_at`.
+
+        Unix time would be too coarse in that float32 column.
+        """
         return self.rules.clock() - self._started
 
     # Changing
 
     def use(self, rows: Rows) -> None:
-        """Mark these distinct pages of one chain as just used. They are given from the head on."""
+        """Mark the pages in these rows as just used.
+
+        The rows must be distinct pages of one chain, in order from the prompt's start.
+        """
         self.index.used_at.put(rows, self.uptime_s())
         tenant_numbers = self.index.ranked_by.take(rows)
         packed = tenant_numbers.tobytes()
@@ -150,7 +171,10 @@ class PageStore:
     def add(
         self, low: int, high: int, offset: int, page_class: PageClass, parent: int, now: float
     ) -> int:
-        """Add a page at an allocated offset, charge it to its tenant, and return its row."""
+        """Add a page at an allocated offset, charge it to its tenant, and return its row.
+
+        `low` and `high` are the two 64-bit halves of its key, and `now` is in Unix seconds.
+        """
         index, tenant = self.index, page_class.tenant
         row = index.add(low, high, offset, page_class.number)
         index.stored_at[row], index.used_at[row] = now, now - self._started
@@ -164,7 +188,7 @@ class PageStore:
         return row
 
     def make_present(self, rows: Rows) -> None:
-        """Let lookups find these unfinished pages, and notify the observers."""
+        """Let lookups find these pages, whose last shards are written. Notify the observers."""
         for row in rows.tolist():
             del self.unfinished[row]
         self.index.is_present.put(rows, True)
@@ -257,6 +281,7 @@ class PageStore:
             self.classes.close(page_class)
 
     def _count_unevictable(self, row: int, page_class: PageClass, sign: int) -> None:
+        """Add a page to (`sign` +1) or remove it from (-1) the counts of unevictable bytes."""
         self.budget.charge(row, page_class.size_bytes, sign)
         if page_class.owner.is_in_transit:
             self.in_transit_bytes += sign * page_class.size_bytes
@@ -277,7 +302,7 @@ class PageStore:
         self._check_tenants(rows)
 
     def is_unevictable(self, row: int) -> bool:
-        """Return whether the page in a used row is retained or in transit."""
+        """Return whether the page in this row is retained or in transit. The row must be in use."""
         return not self.index.ranked_by.item(row) and row not in self._dropped
 
     def _check_page_states(self, rows: list[int]) -> None:
@@ -317,7 +342,7 @@ class PageStore:
         require_equal("the bytes in transit", self.in_transit_bytes, in_transit_bytes)
 
     def _check_allocator(self, rows: list[int]) -> None:
-        """Check that the pages and the allocator's holes cover the memory exactly once."""
+        """Check that the pages and the allocator's free ranges cover the memory exactly once."""
         pages = [(self.index.offset.item(row), self.class_of(row).size_bytes) for row in rows]
         page_bytes = sum(size for _, size in pages)
         require_equal("the allocator's used bytes", self.allocator.used_bytes, page_bytes)

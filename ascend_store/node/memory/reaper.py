@@ -1,4 +1,7 @@
-"""Work that may touch every page. It is done in short slices between the engines' messages."""
+"""Frees pages in the background, and lists pages by their value.
+
+Both may visit every page, so they run in short slices between the engines' messages.
+"""
 
 import heapq
 from array import array
@@ -17,11 +20,11 @@ from ascend_store.node.memory.retention import RetentionTable
 from ascend_store.rules.model import RuleObserver
 
 _WALK_PAGES = 8 * SLICE_PAGES
-"""The pages that one slice may examine, which costs far less than dropping them."""
+"""How many pages one slice of work may examine. Examining costs far less than dropping."""
 
 
 class ReaperIntervals(NamedTuple):
-    """How often the reaper does its periodic work."""
+    """How often the `Reaper` looks for pages to free, in seconds."""
 
     round_s: float = 1.0
     """The time between checks for pages that are invalidated, expired or over a quota."""
@@ -34,7 +37,7 @@ DEFAULT_REAPER_INTERVALS = ReaperIntervals()
 
 
 class Reaper(RuleObserver):
-    """Frees expired and invalidated pages, pages over a quota, and abandoned unfinished pages."""
+    """Frees pages that have expired, are invalidated, exceed a quota, or never got all shards."""
 
     def __init__(
         self, store: PageStore, retention: RetentionTable, intervals: ReaperIntervals
@@ -48,11 +51,15 @@ class Reaper(RuleObserver):
 
     @property
     def has_more(self) -> bool:
-        """Whether `advance` has work left that waits for nothing."""
+        """Whether `advance` has work left that is ready to run."""
         return self._is_due or self._round is not None or self._retention.has_more
 
     def advance(self, now: float) -> None:
-        """Do one slice of work. A round starts every second, and whenever a rule changes."""
+        """Do one slice of the work of retaining or freeing pages.
+
+        A new pass over the pages starts every `round_s`, and when an epoch, a maximum age or a
+        quota changes.
+        """
         if self._store.tenants.num_freezes:
             return
         if self._retention.has_more:
@@ -117,7 +124,7 @@ class Reaper(RuleObserver):
                     break
 
     def _drop_abandoned(self) -> Iterator[bool]:
-        """Drop the pages to which no rank has added a missing shard since the last sweep."""
+        """Drop the pages that lack shards, if no rank has written to them since the last call."""
         store, index = self._store, self._store.index
 
         def is_waiting(rows: slice) -> NDArray[np.bool_]:

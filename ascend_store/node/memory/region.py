@@ -25,8 +25,9 @@ class MemoryRegion:
     """
 
     def __init__(self, size_bytes: int, on_progress: Callable[[], None]) -> None:
-        """Create the memory. Another thread calls `on_progress` when `ready_bytes` or `error`
-        changes.
+        """Create the shared memory, and start the thread that faults it in.
+
+        That thread calls `on_progress` whenever `ready_bytes` or `error` changes.
         """
         try:
             self.descriptor = memory_file("ascend-store", size_bytes)

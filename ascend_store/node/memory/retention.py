@@ -28,7 +28,10 @@ from ascend_store.node.memory.tenants import Tenant
 from ascend_store.rules.model import RuleObserver
 
 PIN_LIMITS = RetentionLimits()
-"""Pins are limited when their rules are made, since a node must follow every rule of its fleet."""
+"""The set of pins has no limit, since a node must follow every pin rule of its fleet.
+
+The handler of `Pin` limits the pins instead, before it makes a rule.
+"""
 KEEP_LIMITS = RetentionLimits(max_entries=4096, max_keys=1 << 19, tenant_share=0.5)
 HOLD_LIMITS = RetentionLimits(max_entries=1 << 14, max_keys=1 << 19)
 _LAZY_RELEASES_PER_TURN = 4
@@ -64,13 +67,19 @@ class RetentionTable(RuleObserver):
         """The total size of each tenant's displaceable pages."""
 
         self._changes: deque[Iterator[bool]] = deque()
-        """Changes that are yet to be applied, in order. Each yields True between its slices."""
+        """The changes of entries' keys that are not yet applied to the pages, in order. Each is a
+        generator that does one slice of work per step, and yields True if more remains.
+        """
         self._lazy_releases: deque[Iterator[bool]] = deque()
-        """Changes that wait until `_changes` is empty, so that they delay no new entry."""
+        """Releases of entries that are applied only while `_changes` is empty, so that they do not
+        delay the retention of a new entry's pages.
+        """
         self._has_unplaced_pins = False
         """Whether a page that a pin names may have been left evictable for lack of room."""
         self._awaited_bytes = 0
-        """If not 0, the size of a pin's page that waits for the budget to have that much free."""
+        """The size of a pin's page that did not fit in the budget of unevictable memory, or 0. Once
+        the budget has that much room, `retry` schedules another attempt.
+        """
         self._needs_rebalance = False
         store.rules.add_observer(self)
 
@@ -99,7 +108,7 @@ class RetentionTable(RuleObserver):
         return max_bytes - tenant.retained_bytes, node_room
 
     def advance(self) -> None:
-        """Do one slice of the pending work."""
+        """Do one slice of the pending work of retaining pages and making pages evictable."""
         self._forget_dropped_pages()
         if self._changes or self._needs_rebalance:
             self._advance_changes()
@@ -115,7 +124,10 @@ class RetentionTable(RuleObserver):
             self._reconcile(rows)
 
     def retry(self) -> None:
-        """Schedule the retention of pins' pages that waited for the budget, if it has room."""
+        """Schedule another attempt to retain the pins' pages that did not fit in the budget.
+
+        This does nothing until the budget of unevictable memory has room for such a page.
+        """
         if 0 < self._awaited_bytes <= self._store.budget.free_bytes:
             self._awaited_bytes, self._needs_rebalance = 0, True
 
@@ -233,7 +245,9 @@ class RetentionTable(RuleObserver):
                 yield True
 
     def _reconcile(self, rows: Rows, may_retain: bool = True) -> None:
-        """Retain each page that an entry names, if it fits. Make pages that none names evictable.
+        """Retain each of these pages that a pin, keep or hold names, as far as the limits allow.
+
+        A retained page that no pin, keep or hold names is made evictable.
 
         Without `may_retain`, no page becomes retained, and named pages too are made evictable for
         as long as a limit is exceeded.

@@ -1,4 +1,4 @@
-"""The entries of one kind of retention, with their expiry and the limit on their number."""
+"""A set of pins, of keeps or of holds, with their expiry and the limits on their number."""
 
 import heapq
 from collections import Counter
@@ -25,9 +25,11 @@ class Retention:
     """The packed keys of the pages. If not all of the pages fit, the first ones are retained."""
     expires_at: float = inf
     tenant: str = ""
-    """The tenant whose share of the set's limits this entry uses."""
+    """The tenant against whose share of the `RetentionLimits` this pin, keep or hold counts."""
     is_in_transit: bool = False
-    """Whether the pages are in transit. Those are never evicted, so they need no retention."""
+    """Whether the pages are stored only for a P/D transfer. Such pages are never evicted anyway, so
+    this entry need not retain them.
+    """
 
     @property
     def num_keys(self) -> int:
@@ -39,12 +41,15 @@ class Retention:
 
 
 class RetentionLimits(NamedTuple):
-    """Limits on the size of a set, which bound the memory that its bookkeeping takes."""
+    """Limits on how many pins, keeps or holds a `RetentionSet` has, and on their total keys.
+
+    They bound the memory of the bookkeeping, and not the memory of the pages.
+    """
 
     max_entries: float = inf
     max_keys: float = inf
     tenant_share: float = 1.0
-    """The fraction of each limit that one tenant may use."""
+    """The fraction of `max_entries` and of `max_keys` that one tenant may use."""
 
 
 class KeyListener(Protocol):
@@ -60,7 +65,9 @@ EntryT = TypeVar("EntryT", bound=Retention)
 
 
 class RetentionSet(Generic[EntryT]):
-    """Holds all pins, all keeps or all holds, by id. Iteration starts at the least recently put.
+    """Contains all pins, all keeps or all holds of a node, by id.
+
+    Iteration starts at the entry that was put longest ago.
 
     The set reads no clock, because the kinds use different ones: a pin is replicated between nodes
     and expires by the wall clock, while keeps and holds expire by the monotonic clock. The feature
@@ -75,7 +82,9 @@ class RetentionSet(Generic[EntryT]):
         self._num_keys = 0
         self._num_keys_by_tenant: Counter[str] = Counter()
         self._expiries: list[tuple[float, str]] = []
-        """A min-heap of (expires_at, id). Items of released and renewed entries are left in it."""
+        """A min-heap of (expiry time, entry id). An item stays in it after its entry has been
+        released or renewed, and `expired` skips such items.
+        """
 
     def __len__(self) -> int:
         return len(self._entries)
@@ -91,7 +100,7 @@ class RetentionSet(Generic[EntryT]):
         return list(self._by_tenant.get(tenant, {}).values())
 
     def has_room(self, *, more_entries: int, more_keys: int, tenant: str = "") -> bool:
-        """Return whether the set, and the tenant's share of it, can grow by these amounts."""
+        """Return whether this many more entries and keys fit the set's and the tenant's limits."""
         max_entries, max_keys, share = self.limits
         return (
             len(self._entries) + more_entries <= max_entries
@@ -115,7 +124,7 @@ class RetentionSet(Generic[EntryT]):
         self._on_keys_changed(old_keys, entry.keys_to_retain)
 
     def set_keys(self, entry: EntryT, keys: bytes) -> None:
-        """Replace the keys of an entry, which then counts as the most recently put."""
+        """Replace an entry's page keys, and move the entry to the end of the iteration order."""
         old_keys = entry.keys_to_retain
         self._remove(entry)
         entry.keys = keys

@@ -21,11 +21,11 @@ class SeenPrefixFilter:
         self._table = TagTable(num_tags, tag_mask=0xFFFF_FFFE, dtype=np.uint32)
 
     def record(self, keys: Keys) -> None:
-        """Add the keys to the set, which may displace older keys."""
+        """Remember the keys of a lookup. This may overwrite keys of earlier lookups."""
         self._table.put(keys, _SEEN)
 
     def has_first(self, keys: bytes) -> bool:
-        """Return whether the first of these packed keys is in the set."""
+        """Return whether a recent lookup contained the first of these concatenated keys."""
         return self._table.get_one(keys) == _SEEN
 
     def num_seen(self, keys: Keys, stride: int) -> int:

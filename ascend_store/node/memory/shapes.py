@@ -12,8 +12,8 @@ from ascend_store.node.memory.index import Keys
 def layout_index(layouts: list[bytes], layout: bytes) -> int:
     """Return the index of `layout` in `layouts`, appending it if it is new.
 
-    The index must fit in a byte. Beyond that the result is 0, so the page appears to have the
-    reader's own layout, and its load fails.
+    A lookup's reply has one byte for the index, so an index above 255 is returned as 0. That is the
+    index of the reader's own layout, so the reader tries to load the page, and the load fails.
     """
     if layout not in layouts:
         layouts.append(layout)

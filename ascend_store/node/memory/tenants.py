@@ -10,7 +10,7 @@ from ascend_store.node.memory.index import Rows
 from ascend_store.rules.model import RuleObserver, Rules
 
 MAX_TENANTS = 128
-"""The most tenants that can have pages on one node. Each has its own columns for LRU."""
+"""The most tenants that can have pages on one node. Each needs its own arrays for LRU."""
 
 
 @dataclass(eq=False, slots=True)
@@ -23,7 +23,7 @@ class Tenant:
     """The eviction order of the tenant's pages that are not retained."""
     max_bytes: int = 0
     reserved_bytes: int = 0
-    """Other tenants cannot evict this tenant's pages below this usage."""
+    """While the tenant uses no more bytes than this, other tenants cannot evict its pages."""
     used_bytes: int = 0
     retained_bytes: int = 0
 
@@ -40,7 +40,9 @@ class TenantTable(RuleObserver):
         self._by_name: dict[str, Tenant] = {}
         self._frozen: list[tuple[Tenant, TenantEvictor]] = []
         self._deferred_changes: list[Callable[[], None]] = []
-        """The changes to all frozen evictors, in one list, since a row can move between tenants."""
+        """The additions and removals of pages that wait until the evictors are no longer `frozen`.
+        All tenants share one ordered list, since a freed row can be reused by another tenant.
+        """
         rules.add_observer(self)
 
     def __iter__(self) -> Iterator[Tenant]:
@@ -80,7 +82,9 @@ class TenantTable(RuleObserver):
 
     @contextmanager
     def frozen(self) -> Iterator[list[TenantEvictor]]:
-        """Yield the evictors, and keep them unchanged so that they can be walked in slices.
+        """Yield all tenants' evictors, and keep their order unchanged inside the `with` block.
+
+        The caller can therefore iterate over them in slices, between the engines' messages.
 
         Meanwhile nothing is evicted. Additions and removals are applied when the last freeze ends.
         """
@@ -113,7 +117,10 @@ class TenantTable(RuleObserver):
 
 
 class _FrozenEvictor:
-    """Stands in for a frozen evictor. It defers changes, ignores uses, and offers no victims."""
+    """Replaces a tenant's evictor while `TenantTable.frozen` keeps the real one unchanged.
+
+    It defers additions and removals of pages, ignores hits, and offers no page for eviction.
+    """
 
     def __init__(self, evictor: TenantEvictor, changes: list[Callable[[], None]]) -> None:
         self.evictor, self._deferred_changes = evictor, changes
