@@ -42,9 +42,9 @@ from ascend_store.worker.kv_cache import KVCache, current_device
 from ascend_store.worker.worker import Worker
 
 Caches = Sequence[Sequence[torch.Tensor]]
-"""For each group, its KV tensors."""
+"""A model's KV cache: `caches[g]` lists the tensors of group g, whose dimension 0 counts blocks."""
 Tables = Sequence[Sequence[int]]
-"""For each group, its block ids in token order."""
+"""A prompt's block tables: `tables[g]` lists the block ids of group g, in token order."""
 
 _load_ids = itertools.count(1)
 _MAX_REMEMBERED_HASHES = 1 << 17
@@ -91,7 +91,11 @@ class Store:
 
     @property
     def epoch(self) -> int:
-        """The namespace's epoch as of this thread's last call. Each invalidation raises it."""
+        """The namespace's epoch, as seen by the calling thread's last `load` or `save`.
+
+        An epoch is a number in every key. Each invalidation raises it, which makes all earlier
+        pages unreachable.
+        """
         return getattr(self._thread_state, "epoch", self._latest_epoch)
 
     @property
@@ -128,9 +132,9 @@ class Store:
         In `tables`, -1 marks a block that is no longer available. A state group needs a table, with
         a block id only at positions where that block holds the state at the block's end.
 
-        Nothing is stored if the KV was computed on top of a load whose pages have been invalidated
-        since. That load is assumed to be this store's last load of the prompt. If it was an earlier
-        one, pass its `epoch`.
+        Nothing is stored if the KV was computed on top of loaded pages that an operator has since
+        invalidated. By default, those pages are assumed to be from this store's last `load` of the
+        prompt. If they are from an earlier `load`, pass the value that `Store.epoch` had after it.
         """
         if tables is None and any(group.kind is Kind.STATE for group in self._spec.groups):
             raise UnsupportedError("saving a state group requires the tables argument")
@@ -248,7 +252,9 @@ class _Call:
         )
 
     def can_resume(self) -> bool:
-        """Return whether the table has every block needed to resume at the last boundary."""
+        """Return whether the caller's block tables have every block that a later request needs in
+        order to resume from the prompt's last block boundary.
+        """
         end = self.store.spec.align(self.prompt.num_tokens)
         needed = [group.blocks_to_resume(end) for group in self.store.spec.groups]
         return not any(
@@ -258,11 +264,17 @@ class _Call:
 
 
 class _LoadHistory:
-    """Remembers the epochs of recent loads, so that a save cannot restore invalidated pages."""
+    """Remembers the namespace's epoch at each recent `Store.load`.
+
+    `Store.save` consults it, so that KV computed on top of invalidated pages is not stored under
+    the new epoch.
+    """
 
     def __init__(self) -> None:
         self._epochs: OrderedDict[bytes, int | None] = OrderedDict()
-        """Each load's epoch, or None for a miss, by the hashes of its first and last blocks."""
+        """Maps a block hash to the epoch at which a prompt was loaded, or to None if the load
+        missed. Each prompt has two entries: the hashes of its first and last blocks.
+        """
 
     def add(self, hashes: list[bytes], epoch: int | None) -> None:
         for block in hashes[:1] + hashes[-1:]:
@@ -272,7 +284,8 @@ class _LoadHistory:
             self._epochs.popitem(last=False)
 
     def epoch_of(self, hashes: list[bytes]) -> int | None:
-        """Return the epoch of the load that these blocks were computed on, or None if it missed.
+        """Return the epoch of the load on top of which the KV with these block hashes was computed,
+        or None if that load missed or is unknown.
 
         That load is the last one of the longest prompt that is a prefix of these blocks. If there
         is none, it is the last load with the same first block.
@@ -282,16 +295,22 @@ class _LoadHistory:
 
 
 class _UnmanagedBlocks:
-    """A `BlockManager` that references nothing, since the caller waits for every copy."""
+    """A `BlockManager` that keeps no refcounts. `Store` needs none, because its calls return only
+    after every copy has ended, so the caller cannot reuse a block too early.
+    """
 
     num_blocks = 1 << 62
 
-    def hold(self, block_ids: Sequence[int]) -> Release:
+    def ref(self, block_ids: Sequence[int]) -> Release:
         return lambda: None
 
 
 def _transfer_device(settings: Settings) -> Device:
-    """Return the device for direct transfer, which connects before any tensor is seen."""
+    """Return the device that the transfer client is opened with.
+
+    Only direct transfer needs the real device. It connects to the backend before any call has
+    passed a tensor, so it takes the thread's current device.
+    """
     return CpuDevice(1) if direct_driver(settings) is None else current_device()
 
 

@@ -38,7 +38,7 @@ NAMESPACE_INFO = NamespaceInfo(
 
 def fill(nodes, hashes):
     """Fill the node with the prompt's pages, and with other pages of the same namespace."""
-    run = HashChain(SPEC, SHARDS, SCOPE, hashes).prefix_run(
+    run = HashChain(SPEC, SHARDS, SCOPE, hashes).prefix_copy(
         0, len(hashes) * 16, lambda _, start, stop: list(range(start, stop))
     )
     own = run.pages(0)

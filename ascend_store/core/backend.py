@@ -11,17 +11,21 @@ from ascend_store.core import shard_format
 T = TypeVar("T")
 
 RECORD_LAYOUT = b"directory"
-"""The layout in the name of every record. See `is_record`."""
+"""The value that a record has in place of an encoded layout in its stored name. It lets `is_record`
+distinguish records, such as a namespace's epoch, from pages.
+"""
 
 
 class Result(IntEnum):
-    """The outcome of a call for one key, or for one page."""
+    """The outcome of a backend operation, such as a put or a get, for one key or one page."""
 
     OK = 0
     MISSING = 1
     """The store reported that it has no such key. An unreachable store never gives this result."""
     WRONG_SIZE = 2
-    """The value's size differs from the range's. Nothing was written outside the range."""
+    """The stored value's size differs from the item's `size_bytes`. Nothing was written outside the
+    item's memory range.
+    """
     FULL = 3
     FAILED = 4
     PARTIAL = 5
@@ -58,7 +62,8 @@ def one_line(error: BaseException) -> str:
 
 
 class Backend(ABC):
-    """A connected client. A value is never empty, and once stored it never changes.
+    """A connected client of a key-value store that serves as a lower tier. A value is never empty,
+    and once stored it never changes.
 
     Each call gives one result per key. If the store as a whole cannot be reached, it raises
     instead. Calls come from several threads at once, and may block: at their deadline a node kills
@@ -70,21 +75,27 @@ class Backend(ABC):
 
     max_keys = 1024
     writes_late = True
-    """Whether the library might still write to a range after a get into it has failed."""
+    """Whether the store's client library might still write to an item's memory after `get_into` has
+    reported a failure for it. If so, that memory cannot safely be reused.
+    """
     refusal = ""
     """The reason that is shown to the operator when a put returns `FULL`."""
     reconnects = False
     """Whether this client works again after an outage. If not, an engine makes a new one."""
 
     def register(self, address: int, size_bytes: int) -> None:  # noqa: B027 (few need it)
-        """Register a memory region, before any put or get. Each item lies in such a region."""
+        """Register a memory region with the store's client library, before any put or get uses it.
+        The memory of every `Item` lies within a registered region.
+        """
 
     def exists(self, keys: Sequence[str]) -> list[Result]:
         """Return which keys exist, and mark them as recently used. The result may be stale."""
         return self._each_once(self._exists, keys, keys)
 
     def peek(self, keys: Sequence[str]) -> list[Result]:
-        """Return what `exists` would, without counting as a use if the store allows that."""
+        """Return which keys exist, like `exists`, but without marking them as recently used if the
+        store allows that.
+        """
         return self._each_once(self._peek, keys, keys)
 
     def put(self, items: Sequence[Item]) -> list[Result]:
@@ -132,7 +143,8 @@ class Backend(ABC):
     def _each_once(
         self, call: Callable[[list[T]], list[Result]], keys: Sequence[str], arguments: Sequence[T]
     ) -> list[Result]:
-        """Run `call` in batches, with each key only once.
+        """Run `call` on batches of at most `max_keys` arguments, and return a result for each of
+        `keys`. `arguments[i]` belongs to `keys[i]`, and a repeated key is passed only once.
 
         Given a key twice, one library fills only the last range, and another fails the batch.
         """

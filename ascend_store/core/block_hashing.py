@@ -15,6 +15,7 @@ from ascend_store.core.specs import CacheSpec
 
 class BlockHashScheme(NamedTuple):
     scheme: str
+    """Identifies how an engine hashes tokens into block hashes."""
     """The scheme's name: `store`, `sglang`, or one such as `vllm-0.35 sha256_cbor`."""
     seed: bytes = b""
     """The parent hash of a prompt's first block, which vLLM calls `NONE_HASH`."""

@@ -16,13 +16,19 @@ from ascend_store.core.specs import CacheSpec, Kind
 
 class Hit(NamedTuple):
     position: int
-    """The number of tokens that need no computing, including the engine's own hit."""
+    """The hit's length: the number of leading tokens that the engine need not compute, including
+    those in its own prefix cache.
+    """
     reach: int
-    """The position at which the unbroken run of prefix pages ends, possibly beyond the prompt."""
+    """The token position at which the unbroken run of stored full-attention pages ends. It exceeds
+    `position` if a checkpoint is missing, or if the pages cover the prompt's last token.
+    """
 
 
 class PageSpan(NamedTuple):
-    """Consecutive whole prefix pages, or one short prefix page, or one state checkpoint."""
+    """A range of a prompt's tokens that stands for consecutive whole prefix pages, for one short
+    prefix page, or for one state checkpoint.
+    """
 
     start: int
     """The page boundary, in tokens, at which the first page starts."""
@@ -36,7 +42,9 @@ class PageSpan(NamedTuple):
         return range(min(self.start + page, self.stop), self.stop + 1, page)
 
     def entries(self, spec: CacheSpec) -> slice:
-        """Return the pages' slice of any array that has an entry for each aligned position."""
+        """Return the slice that selects these pages from an array such as `LookupResult.prefix`,
+        which has one entry for every `spec.alignment` tokens.
+        """
         ends, step = self.ends(spec), spec.alignment
         return slice(ends.start // step - 1, self.stop // step, ends.step // step)
 
@@ -47,7 +55,8 @@ class PageSpan(NamedTuple):
 
 
 def find_hit(spec: CacheSpec, result: LookupResult, num_tokens: int, num_local: int) -> Hit:
-    """Return the last aligned position at which every group has what it needs to resume.
+    """Return the longest hit that the stored pages allow. It ends at the last block boundary at
+    which every group of layers has the KV or state that it needs to resume.
 
     That is not the minimum of the groups' own hits, because a checkpoint serves its own position
     and no other. `num_local` is the engine's own hit, aligned, and pages below it need not exist.
@@ -98,7 +107,9 @@ def pages_for(
 
 
 def pages_for_resume_points(spec: CacheSpec, end: int, points: Iterable[int]) -> list[PageSpan]:
-    """Return the whole prefix pages up to `end`, and then what else a hit at each point needs."""
+    """Return the spans of the whole prefix pages up to token `end`, followed by the short page and
+    the checkpoint that a hit needs in order to end at each token position in `points`.
+    """
     last_whole = end - end % spec.page_tokens
     spans = [PageSpan(0, last_whole)] if spec.has_prefix and last_whole else []
     for point in points:
@@ -154,7 +165,11 @@ def tokens_by_tier(
 
 
 def _prefix_reach(spec: CacheSpec, prefix: bytes, num_local: int) -> int:
-    """Return the end of the whole pages that follow `num_local`, or of a short page after them."""
+    """Return the token position at which the unbroken run of stored prefix pages ends.
+
+    The run starts at the page that contains token `num_local`, and may end with one short page.
+    `prefix` has a 1 or a 0 for every `spec.alignment` tokens.
+    """
     keys_per_page = spec.page_tokens // spec.alignment
     whole = prefix[keys_per_page - 1 :: keys_per_page] + b"\0"
     first = num_local // spec.page_tokens

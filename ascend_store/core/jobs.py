@@ -14,18 +14,22 @@ class ShardPlan(NamedTuple):
     """How the ranks of one engine share the copying of a page."""
 
     shapes: tuple[PageShape, ...]
-    """For each rank, the page's shape on that rank's node."""
+    """For each rank, the sizes of the page's shards as that rank's node stores them."""
     shards: tuple[tuple[int, ...], ...]
-    """For each rank, the shards that it copies."""
+    """For each rank, the indices of the page's shards that the rank copies."""
     num_blocks: tuple[int, ...]
-    """The number of blocks in the page, indexed by `ShardSection.group`."""
+    """The number of blocks that each group has in the page, indexed by `ShardSection.group`."""
     is_checkpoint: bool
     fetched_bytes: int
-    """The bytes of the page that one node fetches. Under direct transfer, it is for one rank."""
+    """How many of the page's bytes one node must fetch from a lower tier to serve its ranks. Under
+    direct transfer, it is how many one rank must fetch.
+    """
 
 
 class PageCopy(NamedTuple):
-    """A run of pages and the blocks that it is copied to or from. All ranks get the same one."""
+    """Consecutive pages of one prompt, and the engine's blocks that they are loaded into or saved
+    from. Every rank receives the same `PageCopy`, and finds its own shards in `plan`.
+    """
 
     keys: bytes
     parent: bytes
@@ -35,7 +39,7 @@ class PageCopy(NamedTuple):
     tiers: bytes = b""
     owner: PageOwner = PageOwner()
     end: int = 0
-    """The position, in tokens, at which its last page ends."""
+    """The token position at which the last of these pages ends."""
 
     @property
     def num_pages(self) -> int:
@@ -50,7 +54,9 @@ class Job(NamedTuple):
     """One load or save. Every rank gets it, and answers with exactly one `JobOutcome`."""
 
     id: int
-    """A counter of jobs. The request's id would not do, since a request may have many jobs."""
+    """The job's serial number. The request's id cannot identify a job, since a request may have
+    many.
+    """
     request_id: str
     is_load: bool
     runs: tuple[PageCopy, ...]

@@ -1,4 +1,10 @@
-"""Turns one prompt's block hashes into page keys, lookup requests and runs of pages to copy."""
+"""Turns one prompt's block hashes into page keys, lookup requests and runs of pages to copy.
+
+`KeyChain` is the abstract base class, which derives the keys. Its two subclasses differ in where
+the block hashes come from. `HashChain` reads the growing list of a request inside an engine, and
+can also build that engine's copies. `PackedChain` reads a fixed byte string, and serves the admin
+API, which has no engine, ranks or blocks.
+"""
 
 from collections.abc import Callable, Sequence
 
@@ -24,7 +30,8 @@ def placeholder_blocks(group: int, start: int, stop: int) -> list[int]:
 
 
 class KeyScope:
-    """The salts that confine a key to one namespace, kind of layout, LoRA adapter and epoch.
+    """Holds the salts that make a page's key specific to one namespace, one set of compatible
+    layouts, one LoRA adapter and one epoch.
 
     A key is a block hash XOR a digest of those four. Both are uniform, so the result is as good as
     hashing them together, which for a long prompt would take longer than the whole lookup.
@@ -62,21 +69,29 @@ class KeyScope:
 
 
 class KeyChain:
-    """The page keys of one prompt in one scope. A subclass supplies the block hashes."""
+    """The abstract base class that derives the page keys of one prompt from its block hashes.
+
+    A prompt has a key for each *aligned position*, which is a token count that is a multiple of
+    `spec.alignment`. The subclasses, `HashChain` and `PackedChain`, supply the hashes.
+    """
 
     def __init__(self, spec: CacheSpec, scope: KeyScope) -> None:
         self.spec = spec
         self.scope = scope
         self.prefix_keys = self.keys(scope.prefix, 0, self.end, spec.alignment)
-        """The key of every aligned position that had a hash when the chain was made."""
+        """The packed prefix-page keys of the prompt: one for each multiple of `spec.alignment`
+        tokens that had a block hash when this chain was created.
+        """
 
     @property
     def end(self) -> int:
-        """The last aligned position that has a hash."""
+        """The number of tokens that the block hashes cover, rounded down to `spec.alignment`."""
         raise NotImplementedError
 
     def keys(self, salt: bytes, start: int, stop: int, step: int) -> bytes:
-        """Return the keys of the positions `start + step`, `start + 2 * step`, ... up to `stop`."""
+        """Return the packed keys of the pages that end at the token positions `start + step`,
+        `start + 2 * step`, ... up to `stop`. `salt` is `scope.prefix` or `scope.checkpoint`.
+        """
         words = self._copy_hashes(start, stop, step)
         if words is None:
             return b""
@@ -92,7 +107,9 @@ class KeyChain:
         return self.keys(salt, span.stop - self.spec.alignment, span.stop, self.spec.alignment)
 
     def page_run(self, span: PageSpan, layout: bytes, tiers: bytes = b"") -> PageRun:
-        """Return these pages with all of their shards, as they are stored in that layout."""
+        """Return the span's pages as a `PageRun`, with the size of every shard that they have in
+        the encoded `layout`. Unlike a `PageCopy`, the result names no engine blocks.
+        """
         spec, scope = self.spec, self.scope
         parent = b""
         if span.start and spec.has_prefix:
@@ -132,12 +149,18 @@ class KeyChain:
         )
 
     def _copy_hashes(self, start: int, stop: int, step: int) -> NDArray[np.uint64] | None:
-        """Return the hashes that `keys` needs, as two uint64 each, or None if there are none."""
+        """Return a writable copy of the block hashes at the token positions `start + step`, `start
+        + 2 * step`, ... up to `stop`. Each is two uint64. Return None if there are none.
+        """
         raise NotImplementedError
 
 
 class PackedChain(KeyChain):
-    """A chain outside any engine, made from one hash of `KEY_BYTES` for each aligned position."""
+    """A `KeyChain` for code outside any engine, such as the admin API.
+
+    Its hashes are one fixed byte string, with `KEY_BYTES` for each multiple of `spec.alignment`
+    tokens. It knows no ranks or blocks, so it can name pages but cannot build a `PageCopy`.
+    """
 
     def __init__(self, spec: CacheSpec, scope: KeyScope, packed_hashes: bytes) -> None:
         self._hashes = np.frombuffer(packed_hashes, f"V{KEY_BYTES}")
@@ -154,7 +177,12 @@ class PackedChain(KeyChain):
 
 
 class HashChain(KeyChain):
-    """The chain of an engine's request, which also maps pages to the engine's ranks and blocks."""
+    """A `KeyChain` for a request inside an engine.
+
+    Its hashes are the engine's own list, with one for each `spec.hash_block_size` tokens. It also
+    knows the engine's ranks, so its `*_copy` methods can build a `PageCopy`: a run of pages
+    together with the engine's blocks that a job copies them to or from.
+    """
 
     def __init__(
         self, spec: CacheSpec, shards: ShardMap, scope: KeyScope, hashes: Sequence[bytes]
@@ -171,10 +199,11 @@ class HashChain(KeyChain):
     def end(self) -> int:
         return self.spec.align(len(self.hashes) * self.spec.hash_block_size)
 
-    def prefix_run(
+    def prefix_copy(
         self, start: int, stop: int, table: BlockTable, layout: bytes | None = None
     ) -> PageCopy:
-        """Return the copy of the whole prefix pages from `start` to `stop`, or of one short page.
+        """Return the `PageCopy` of the prefix pages between the token positions `start` and `stop`.
+        The range must be either whole pages or one short page.
 
         `start` is a page boundary. For a load, `layout` is the one that the pages were written in.
         """
@@ -188,10 +217,12 @@ class HashChain(KeyChain):
         keys = self._prefix_page_keys(start, stop, step)
         return self._copy(keys, start, stop, block_ids, layout, self.scope.prefix_owner)
 
-    def checkpoint_run(
+    def checkpoint_copy(
         self, position: int, table: BlockTable, layout: bytes | None = None
     ) -> PageCopy:
-        """Return the copy of the state checkpoint at this position."""
+        """Return the `PageCopy` of the checkpoint that holds the sliding-window or Mamba state
+        after `position` tokens.
+        """
         block_ids = []
         for i, group in enumerate(self.spec.groups):
             needed = group.blocks_to_resume(position)
@@ -201,16 +232,17 @@ class HashChain(KeyChain):
         start = position - position % self.spec.page_tokens
         return self._copy(key, start, position, block_ids, layout, self.scope.checkpoint_owner)
 
-    def span_run(self, span: PageSpan, table: BlockTable, layout: bytes | None = None) -> PageCopy:
-        """Return the copy of the pages of one span of `pages_for`."""
+    def span_copy(self, span: PageSpan, table: BlockTable, layout: bytes | None = None) -> PageCopy:
+        """Return the `PageCopy` of a span, which is either prefix pages or a checkpoint."""
         if span.is_checkpoint:
-            return self.checkpoint_run(span.stop, table, layout)
-        return self.prefix_run(span.start, span.stop, table, layout)
+            return self.checkpoint_copy(span.stop, table, layout)
+        return self.prefix_copy(span.start, span.stop, table, layout)
 
-    def load_runs(
+    def load_copies(
         self, hit: Hit, num_local: int, table: BlockTable, result: LookupResult
     ) -> tuple[PageCopy, ...]:
-        """Return the copies that extend the engine's own hit to the pool's, checkpoint first.
+        """Return the copies that load the tokens from `num_local`, where the engine's own cache hit
+        ends, to `hit.position`. The checkpoint's copy, if there is one, is first.
 
         The first and the last page may overlap blocks outside that range. Those blocks are given as
         `ABSENT`, so that the load does not write to them.
@@ -226,7 +258,7 @@ class HashChain(KeyChain):
         runs: list[PageCopy] = []
         spans = pages_for(spec, hit.position, hit.reach, num_local)
         for span, layout in split_by_layout(spec, spans, result):
-            run = self.span_run(span, new_blocks, layout or self.shards.layout_entry.layout)
+            run = self.span_copy(span, new_blocks, layout or self.shards.layout_entry.layout)
             if result.speeds:  # without lower tiers, every page is in memory
                 tiers = span.tiers(spec, result)
                 if max(tiers, default=0) > Tier.MEMORY:
@@ -243,7 +275,8 @@ class HashChain(KeyChain):
         return np.fromiter(hashes, f"S{KEY_BYTES}", len(hashes)).view(np.uint64)
 
     def _prefix_page_keys(self, start: int, stop: int, step: int) -> bytes:
-        """Return what `keys` would for prefix pages, from the precomputed keys where possible.
+        """Return the packed keys of the prefix pages from token `start` to token `stop`, in pages
+        of `step` tokens. They are sliced from the precomputed keys where possible.
 
         Each step of a prefill needs a few keys, and a slice costs far less than a call of numpy.
         """

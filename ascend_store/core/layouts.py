@@ -10,11 +10,15 @@ import msgspec
 from ascend_store.core.math import cdiv
 
 DIRECT = "direct"
-"""The `RankLayout.node` of a rank that uses direct transfer."""
+"""The value of `RankLayout.node` for a rank that exchanges pages with the backend itself (direct
+transfer), rather than through a node's memory.
+"""
 
 
 class LayerPart(NamedTuple):
-    """One rank's part of a layer: the `part`-th of `num_parts` equal ranges of its heads."""
+    """One rank's part of a layer's KV cache. The layer's heads are split into `num_parts` equal
+    ranges, and the rank has the range with index `part`.
+    """
 
     form: str
     """A signature of the layer's byte format. Engines share blocks only if it is equal."""
@@ -28,17 +32,21 @@ class RankLayout:
     """A description of one rank's KV cache, which the rank derives from its tensors."""
 
     layers: tuple[dict[str, LayerPart], ...]
-    """For each group, the layers by name, in the order of their bytes."""
+    """For each group, a map from a layer's name to this rank's part of the layer. The layers are in
+    the order in which their bytes are stored in a shard.
+    """
     stage: int = 0
     node: str = ""
     """An id that is the same for ranks that use the same node."""
 
 
 class ShardSection(NamedTuple):
-    """One group's blocks in a shard."""
+    """The part of a shard that holds the blocks of one group of layers."""
 
     group: int
-    """The index in the model's sorted, distinct `Group`s. Engines' own group numbers differ."""
+    """The group's index in the sorted list of the model's distinct `Group`s. The engine's own group
+    number is not used, because it varies with the parallel layout.
+    """
     layers: tuple[tuple[bytes, int], ...]
     """Pairs of a `layer_id` and the number of bytes that the layer has in a block."""
 
@@ -48,14 +56,18 @@ class ShardSection(NamedTuple):
 
 
 class LayerRange(NamedTuple):
-    """Layers that are split over the same ranks in the same way. Each part is one shard."""
+    """A set of layers that are split over the same ranks in the same way. A page has `num_parts`
+    shards for these layers, and `sections` describes the content of each.
+    """
 
     num_parts: int
     sections: tuple[ShardSection, ...]
 
 
 class Layout(NamedTuple):
-    """The shards of an engine's pages. It is stored: see docs/internals/stored-format.md."""
+    """Describes how an engine divides its prefix pages and its checkpoints into shards. Its
+    encoding is part of the stored format: see docs/internals/stored-format.md.
+    """
 
     prefix: tuple[LayerRange, ...]
     checkpoint: tuple[LayerRange, ...]
@@ -77,6 +89,8 @@ def layer_id(name: str) -> bytes:
 
 
 def parts_to_read(layer: LayerPart, num_parts: int) -> range:
-    """Return which of a writer's `num_parts` parts contain this rank's heads."""
+    """Return the indices of the stored parts that contain this rank's heads of `layer`, given that
+    the engine that saved the page split the layer into `num_parts` parts.
+    """
     stop = cdiv((layer.part + 1) * num_parts, layer.num_parts)
     return range(layer.part * num_parts // layer.num_parts, stop)

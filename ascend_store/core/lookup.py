@@ -28,22 +28,31 @@ class Message(msgspec.Struct, tag=True):
 
 
 class LookupRequest(Message, tag="Lookup", kw_only=True):
-    """Asks which pages of one chain the pool has. `KeyChain.lookup_request` builds it."""
+    """Asks the node which of one prompt's pages the pool has.
+
+    `KeyChain.lookup_request` builds it.
+    """
 
     prefix: bytes
-    """The packed keys of the prefix pages, one for each aligned position."""
+    """The packed keys of the prefix pages. Key i names the page that ends at token `(i + 1) *
+    spec.alignment`.
+    """
     keys_per_page: Positive = msgspec.field(name="per_page")
     """The number of keys in `prefix` for each whole page. The last of them names the whole page,
     and the others name short pages."""
     checkpoints: bytes
-    """The packed keys of the state checkpoints, one for each aligned position."""
+    """The packed keys of the state checkpoints. Key i names the checkpoint at token `(i + 1) *
+    spec.alignment`.
+    """
     has_prefix: bool = True
     """False for a model without full attention. Then `prefix` names no pages, and only serves to
     detect where prompts fork."""
     layout_entry: LayoutEntry = msgspec.field(name="listing", default=LayoutEntry())
     """The layout of the requesting engine."""
     directory: bytes = b""
-    """The key of the model's layout directory. Pages are sought in every layout listed there."""
+    """The key of the model's layout directory, which is a record that lists the layouts in which
+    engines have saved pages. The node searches the lower tiers in each of those layouts.
+    """
     spans_nodes: bool = False
     """Whether the engine's ranks use several nodes, so that only the backend has every shard."""
     owner: PageOwner = msgspec.field(name="origin", default=PageOwner())
@@ -62,14 +71,18 @@ class LookupRequest(Message, tag="Lookup", kw_only=True):
 
 
 class LookupResult(Message, tag="Found", kw_only=True):
-    """Says which pages of one chain the pool had. It does not protect them from eviction."""
+    """The node's reply to a `LookupRequest`: which of the prompt's pages the pool had, and in which
+    tier. The pages may still be evicted before they are loaded.
+    """
 
     prefix: bytes = b""
     """For each key of the request's `prefix`, the nearest `Tier` that has the page, or 0."""
     checkpoints: bytes = b""
     """For each key of the request's `checkpoints`, the nearest `Tier` that has the page, or 0."""
     num_seen: int = 0
-    """An estimate of how many leading positions an earlier lookup shared with this one."""
+    """An estimate of how many leading keys of the request's `prefix` an earlier lookup also had.
+    The scheduler uses it to find where prompts fork.
+    """
     speeds: dict[Tier, float] = {}
     """The read throughput of each lower tier, in bytes per second."""
     error: Reason | None = msgspec.field(name="trouble", default=None)
@@ -88,7 +101,9 @@ class LookupResult(Message, tag="Found", kw_only=True):
     mode: Mode = Mode.ON
 
     def within(self, farthest: Tier) -> "LookupResult":
-        """Return a result with a 1 for each page in that tier or a nearer one, and otherwise 0."""
+        """Return a result whose `prefix` and `checkpoints` have a 1 for each page that was found in
+        the tier `farthest` or in a nearer one, and a 0 for every other page.
+        """
         if not self.speeds:
             return self
         table = (b"\0" + b"\1" * farthest).ljust(256, b"\0")

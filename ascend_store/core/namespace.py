@@ -15,7 +15,9 @@ from ascend_store.core.specs import CacheSpec
 PAGE_FORMAT = 1
 """The version of a page's content. Raise it if the same key would otherwise name other bytes."""
 FURTHER_RANK = "rank"
-"""The role with which an engine's additional ranks connect. They follow that engine's mode."""
+"""The `EngineInfo.role` of a connection from one of an engine's additional ranks. The node gives
+such a connection the same mode (on, save-only or off) as its engine.
+"""
 _MAX_FIELDS = 512
 _SET_BY_LAYOUT = {"groups", "hash_block_size", "page_tokens", "layers", "layers.block_size"}
 _SET_BY_LAYOUT |= {"context_parallelism"}
@@ -35,13 +37,13 @@ class NamespaceInfo(NamedTuple):
     directory: bytes
     spec: CacheSpec
     layout_entry: LayoutEntry
-    """The layout of the engine that sent this."""
+    """The layout of the engine that sent this description to the node."""
     hashing: BlockHashScheme | None = None
     """How to hash tokens as the engine does, or None if only the engine can."""
     models: tuple[str, ...] = ()
     """The names under which the model is served."""
     fields: tuple[tuple[str, str], ...] = ()
-    """The namespace's fields, as `Namespace.summary` gives them."""
+    """The fields that were hashed into the namespace's id, as (name, short text) pairs."""
 
 
 class HashedPrompt(NamedTuple):
@@ -49,13 +51,19 @@ class HashedPrompt(NamedTuple):
 
     namespace_info: NamespaceInfo
     hashes: bytes
-    """The first `KEY_BYTES` of the hash at each multiple of the spec's alignment."""
+    """The prompt's block hashes, packed: one for every `spec.alignment` tokens, each cut to
+    `KEY_BYTES`.
+    """
     num_tokens: int
     adapter: str = ""
     is_near_miss: bool = False
-    """Whether the caller did not name this namespace. It is searched to explain a near miss."""
+    """Whether this namespace is searched only to explain a miss, in case an engine with slightly
+    different settings stored the prompt. The caller did not name such a namespace.
+    """
     in_backend: tuple[str, bytes] = ("", b"")
-    """A backend's id and its results for this prompt, if another node has just queried it."""
+    """A backend's id, and which of this prompt's pages another node has just found in that backend.
+    A node with the same backend then need not query it again.
+    """
 
 
 @dataclass(frozen=True)
@@ -63,7 +71,9 @@ class Namespace:
     """Everything, beside the tokens, that decides the bytes of a KV cache."""
 
     fields: Mapping[str, object]
-    """The fields behind the id, kept readable so that an operator can compare two namespaces."""
+    """The named values that are hashed into the namespace's id. They stay readable, so that an
+    operator can see how two namespaces differ.
+    """
 
     @classmethod
     def of(cls, spec: CacheSpec, cache_prefix: str, **model: object) -> "Namespace":
@@ -93,7 +103,8 @@ class Namespace:
 
     @cached_property
     def directory(self) -> bytes:
-        """The key of the model's layout directory.
+        """The key of the model's layout directory: the record, in the lower tiers, that lists the
+        layouts in which engines have saved this model's pages.
 
         Engines that differ only in block size or context parallelism have the same key.
         """
@@ -113,7 +124,7 @@ class Namespace:
         hashing: BlockHashScheme | None,
         models: Iterable[str],
     ) -> NamespaceInfo:
-        """Return what an engine sends its node about this namespace."""
+        """Return the description of this namespace that an engine sends to its node."""
         names, fields = tuple(name[-1024:] for name in models if name), tuple(self.summary())
         return NamespaceInfo(
             self.id, self.tenant, self.directory, spec, layout_entry, hashing, names, fields

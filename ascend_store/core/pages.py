@@ -9,9 +9,11 @@ from ascend_store.core.shard_format import HEADER_BYTES
 KEY_BYTES = 16
 DEFAULT_TENANT = "default"
 IN_TRANSIT = "in-transit"
-"""The namespace of pages that are written for a single reader, and are never looked up."""
+"""The namespace of pages that are written for the one decode engine of a P/D transfer. No lookup
+ever searches for such pages.
+"""
 MEMORY_FACTORS = (0.5, 1.0, 2.0, 4.0)
-"""The multiples of its memory at which a node estimates its hit rate."""
+"""The memory sizes for which a node estimates its hit rate, as multiples of its actual size."""
 _CACHE_LINE = 64
 
 
@@ -39,7 +41,9 @@ class LayoutCompatKey(NamedTuple):
 
 
 class LayoutEntry(NamedTuple):
-    """An engine's encoded layout, with the facts that a node needs so as not to decode it."""
+    """An engine's encoded `Layout`, together with its shard counts and its compatibility key, so
+    that a node can use the layout without decoding it.
+    """
 
     layout: bytes = b""
     num_shards: tuple[int, int] = (1, 1)
@@ -53,7 +57,7 @@ class PageShape(NamedTuple):
     sizes: tuple[int, ...]
     """The size of each shard with its header, or 0 if only other nodes' ranks need that shard."""
     layout: bytes = b""
-    """The writer's `Layout`, encoded."""
+    """The encoded `Layout` of the engine that saved the page."""
     spans_nodes: bool = False
     """Whether the writer's ranks use several nodes. Such an engine's lookups skip the memory
     tier, which may therefore already have the same page in another layout.
@@ -86,10 +90,12 @@ class PageOwner(NamedTuple):
     epoch: int = 0
     """The namespace's epoch, which each invalidation raises."""
     salt: bytes = b""
-    """The `KeyScope` salt. A key XOR the salt is the start of the block's hash."""
+    """The salt that was XORed with a block hash to make the page's key (see `KeyScope`). XORing the
+    key with it gives back the first `KEY_BYTES` of the block hash.
+    """
     is_checkpoint: bool = False
     parent_salt: bytes = b""
-    """For a checkpoint, the salt of the prefix page before it."""
+    """For a checkpoint, the salt in the key of its parent, which is the prefix page before it."""
 
     @property
     def is_in_transit(self) -> bool:
@@ -97,14 +103,16 @@ class PageOwner(NamedTuple):
 
 
 class PageRun(NamedTuple):
-    """Pages of one shape that follow each other in a chain."""
+    """Consecutive pages of one prompt that all have the same shard sizes."""
 
     keys: bytes
     parent: bytes
     """The key of the page before the first. It is empty at the head of the chain."""
     shape: PageShape
     tiers: bytes = b""
-    """The tier in which the lookup found each page. Empty if that was memory, or is unknown."""
+    """One byte for each page: the `Tier` in which the lookup found it. It is empty if all pages
+    were in memory, or if their tiers are unknown.
+    """
     owner: PageOwner = PageOwner()
 
     @property

@@ -138,7 +138,7 @@ PAGES_ABSENT = {
         "Give both engines the same `--tensor-parallel-size`.",
     ),
 }
-"""Misses in which the pool did not have the pages."""
+"""The advice for each miss reason that means that the pool did not have the pages."""
 
 PAGES_NOT_LOADED = {
     Reason.TOO_SLOW: Advice(
@@ -220,7 +220,9 @@ PAGES_NOT_LOADED = {
         "Upgrade whichever of the two runs the older release.",
     ),
 }
-"""Misses in which the pool may have had the pages, but the engine did not load them."""
+"""The advice for each miss reason that means that the pool may have had the pages, but the engine
+did not load them.
+"""
 
 SAVE_DROPPED = {
     Reason.POOL_FULL: Advice(
@@ -252,7 +254,7 @@ SAVE_DROPPED = {
         "Run `ascend-store drain --resume`.",
     ),
 }
-"""Why a save did not reach the pool. Some of these can also end a load."""
+"""The advice for each reason why a save did not reach the pool. Some can also fail a load."""
 
 ADVICE = PAGES_ABSENT | PAGES_NOT_LOADED | SAVE_DROPPED
 

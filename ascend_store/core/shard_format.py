@@ -24,12 +24,16 @@ class ShardId(NamedTuple):
 
 
 def name(key: bytes, shard: int, layout: bytes) -> str:
-    """Return a shard's name. It has the format's version, so that releases can share a store."""
+    """Return the name under which a shard is stored in a lower tier. The name includes the format's
+    version, so that releases with different formats can share a store.
+    """
     return f"as{VERSION}-{key.hex()}-{_layout_id(layout)[:8].hex()}-{shard}"
 
 
 def key_in(name: str, exclude: tuple[bytes, ...] = ()) -> bytes | None:
-    """Return the page key in a shard's name, or None for a foreign name or an `exclude`d layout."""
+    """Return the page key that a stored shard's name contains. Return None if ascend_store did not
+    make the name, or if the shard is in one of the encoded layouts in `exclude`.
+    """
     match = _NAME(name)
     if match is None or any(match[2] == _layout_id(each)[:8].hex() for each in exclude):
         return None
@@ -56,7 +60,9 @@ def is_intact(shard: memoryview, identity: ShardId) -> bool:
 
 
 def seal_record(value: memoryview, identity: ShardId, record: bytes) -> None:
-    """Fill a value with a short record: its length in 4 bytes, the record itself, and zeros."""
+    """Fill the buffer `value` with a record in the format of a shard: the header, the record's
+    length in 4 bytes, the record itself, and zeros up to the end.
+    """
     payload = len(record).to_bytes(4, "little") + record
     value[HEADER_BYTES:] = payload.ljust(len(value) - HEADER_BYTES, b"\0")
     seal(value, identity)

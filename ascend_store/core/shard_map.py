@@ -28,11 +28,11 @@ from ascend_store.core.specs import CacheSpec, Group, Kind
 class _Division(NamedTuple):
     num_parts: int
     ranks: tuple[tuple[int, int], ...]
-    """Pairs of a rank that has the layer and the part that it has."""
+    """A (rank, part index) pair for each rank that has a part of the layer."""
 
 
 class ShardMap:
-    """Maps pages to one engine's ranks.
+    """Decides how one engine's pages are divided into shards, and which rank copies each shard.
 
     Pages are written in this engine's layout, and read in any with the same `LayoutCompatKey`.
     """
@@ -64,7 +64,9 @@ class ShardMap:
         )
         self.layout_entry = LayoutEntry(layout.encode(), (num_prefix, num_checkpoint), compat_key)
         self.id = digest(compat_key)
-        """A digest in every key, so that only an engine that can read a page ever finds it."""
+        """The digest of the layout's compatibility key. It is mixed into every page key, so that an
+        engine finds only pages that it can read.
+        """
         self.plan = lru_cache(1024)(self._plan)
 
     def _layer_ranges(self, is_checkpoint: bool) -> tuple[LayerRange, ...]:
@@ -104,9 +106,10 @@ class ShardMap:
         return _Division(layer.num_parts, ranks), layer.block_bytes
 
     def _plan(self, num_blocks: tuple[int, ...], writer_layout: bytes | None = None) -> ShardPlan:
-        """Return the plan for a page with these numbers of blocks in each group.
+        """Return which shards each rank copies, for a page with `num_blocks[g]` blocks of group g.
 
-        The plan is for a save, or with `writer_layout` for a load from that layout.
+        If `writer_layout` is None, the plan is for a save. Otherwise it is for a load of a page
+        that was saved in that encoded layout.
         """
         counts = dict(zip(self._groups, num_blocks, strict=True))
         by_group = tuple(counts[group] for group in self._distinct)
@@ -139,7 +142,9 @@ class ShardMap:
 
 
 def whole_shape(spec: CacheSpec, layout: bytes, end: int, is_checkpoint: bool) -> PageShape:
-    """Return the shape, with all of its shards, of the page that ends at token `end`."""
+    """Return the `PageShape` of the page that ends at token `end`. It has the size of every shard
+    in the encoded `layout`, not only of the shards that one node stores.
+    """
     num_tokens = (end - 1) % spec.page_tokens + 1
     by_group = [
         len(group.blocks_to_resume(end if is_checkpoint else num_tokens))

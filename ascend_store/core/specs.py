@@ -47,7 +47,9 @@ class Group:
                 raise UnsupportedError(f"{name} must be an integer from {least} up, not {value!r}")
 
     def blocks_to_resume(self, position: int) -> range:
-        """Return the entries of the block table that are needed to resume at a block boundary."""
+        """Return the indices in this group's block table of the blocks that the engine needs in
+        order to continue from token `position`, which must be a block boundary.
+        """
         match self.kind:
             case Kind.FULL:
                 first_token = 0
@@ -67,7 +69,9 @@ class CacheSpec:
     groups: tuple[Group, ...]
     hash_block_size: int
     lookahead: int = 0
-    """How many tokens past a block's end its hash covers, since a drafter's KV depends on them."""
+    """How many tokens past a block's end the block's hash covers. It is nonzero under speculative
+    decoding, where the draft model's KV for a block depends on the tokens that follow it.
+    """
     min_page_tokens: int = MIN_PAGE_TOKENS
     """The smallest page size. It is 1 for an engine that saves and loads single blocks."""
 
@@ -99,7 +103,9 @@ class CacheSpec:
 
     @cached_property
     def has_checkpoints(self) -> bool:
-        """Whether any group has a window, a chunk or a state, which checkpoints store."""
+        """Whether any group has sliding-window, chunked-attention or Mamba layers. The state of
+        such layers is stored in checkpoints.
+        """
         return any(group.kind is not Kind.FULL for group in self.groups)
 
     def align(self, num_tokens: int) -> int:

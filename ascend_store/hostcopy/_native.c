@@ -33,7 +33,7 @@ typedef struct {
 
 #define AVX2 __attribute__((target("avx2"))) static inline
 
-/* Load two cache lines from `from`, and prefetch two at `soon`. */
+/* Load two cache lines at `from`, and prefetch two at `soon`, an address that is read later. */
 AVX2 Lines load(const char *from, const char *soon) {
   const __m256i *at = (const __m256i *)from;
   _mm_prefetch(soon, _MM_HINT_T0); /* never faults, even past the end */

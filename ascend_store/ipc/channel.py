@@ -15,7 +15,9 @@ T = TypeVar("T")
 
 _HEADER_BYTES = 4
 _MIN_SOCKET_BUFFER_BYTES = 200 << 10
-"""Just under Linux's default. A message occupies up to twice its size, plus an overhead."""
+"""Slightly less than Linux's default size of a socket buffer. A message occupies up to twice its
+own size in that buffer, plus `_MESSAGE_OVERHEAD_BYTES`.
+"""
 _MESSAGE_OVERHEAD_BYTES = 1024
 _encoder = msgspec.msgpack.Encoder()
 
@@ -34,11 +36,17 @@ class Channel(Generic[T]):
         self.ended = False
         """Whether the peer has closed. `take` still returns the messages that it sent before."""
         self.descriptor: int | None = None
-        """The first file descriptor that the peer sent. Whoever takes it sets this to None."""
+        """The first file descriptor that the peer sent. Code that takes ownership of the descriptor
+        must set this attribute to None.
+        """
         self.may_have_been_full = False
-        """Whether the socket may have filled, leaving the peer a backlog. The reader resets it."""
+        """Whether the socket's buffer may have been full, in which case the peer may still have
+        unsent messages. The code that reads this flag resets it.
+        """
         self._occupied_bytes = 0
-        """An estimate of the socket buffer used by all that was read since it was last empty."""
+        """An estimate of how much of the socket's buffer the data took that has been read since the
+        socket was last empty.
+        """
         self._decoder = decoder
         self._buffer = memoryview(bytearray(1 << 18))
         self._received = bytearray()

@@ -62,7 +62,9 @@ class ChildProcess:
 
     @property
     def has_exited(self) -> bool:
-        """Whether the child is gone. Until then it may write to shared memory, even if killed."""
+        """Whether the child has exited. Until then it may write to shared memory, even after
+        SIGKILL.
+        """
         return self._process.poll() is not None
 
     def send(self, message: Message) -> None:

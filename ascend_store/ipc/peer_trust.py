@@ -30,13 +30,15 @@ _MAX_LINKS = 40
 
 class Peer(NamedTuple):
     pid: int
-    """0 for a process that is not visible from this container."""
+    """The peer's process id, or 0 if that process is not visible from this container."""
     uid: int
     gid: int
 
 
 class UntrustedListenerError(PermissionError):
-    """The socket's listener could be any user of this host."""
+    """The process that listens on a node's socket is not trusted, because any user of this host
+    could have put the socket there.
+    """
 
     def __str__(self) -> str:
         return str(self.strerror)
@@ -68,7 +70,8 @@ def check_listener(sock: socket.socket, folder: Path) -> None:
 
 
 def check_grpc_target(target: str, node_uid: int | None = None) -> None:
-    """Check the listener of a `unix:` target, since gRPC does not tell who answers it.
+    """Raise `UntrustedListenerError` unless the process that listens at a gRPC `unix:` target is
+    trusted. This opens a connection of its own, since gRPC does not expose its peer's user.
 
     If nothing listens yet, the path must be one where no other user could start listening.
     `node_uid` is the user of the trusted node that has named this target, if one has.
@@ -100,7 +103,9 @@ def _is_own_group(gid: int, folder: Path) -> bool:
 
 
 def _may_be_anyone(number: int) -> bool:
-    """Return whether a uid or gid stands for every id that this user namespace does not map."""
+    """Return whether a uid or gid is the placeholder (65534) that the kernel reports for every id
+    that this user namespace does not map, so that it identifies nobody in particular.
+    """
     all_ids = ["0", "0", "4294967295"]
     return number == _NOBODY and Path("/proc/self/uid_map").read_text().split() != all_ids
 

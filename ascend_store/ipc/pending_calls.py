@@ -47,7 +47,9 @@ class PendingCalls(Generic[T]):
         return self._calls.pop(call_id, None)
 
     def cancel(self, call_id: int) -> None:
-        """Drop the call. The peer still owes the reply, and the deadline holds, until `pop`."""
+        """Forget the call, so that `get` and `pop` return None for it. Its id still counts as
+        awaiting a reply, and can still time out, until `pop` is called.
+        """
         self._calls.pop(call_id, None)
 
     def pop_all(self) -> Iterator[T]:

@@ -59,7 +59,8 @@ class SharedMapping:
         self._populated = 0
 
     def populate_piece(self, ready_bytes: int) -> bool:
-        """Pre-fault the next piece of the first `ready_bytes`, so that copies do not fault.
+        """Pre-fault up to 8 MiB more of the mapping's first `ready_bytes`, so that later copies
+        take no page faults there.
 
         Return False if nothing is left to pre-fault.
         """

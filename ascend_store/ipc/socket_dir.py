@@ -16,7 +16,9 @@ from ascend_store.utils import private_files
 SOCKET = "node.sock"
 LOG = "node.log"
 SERVED_MARK = "served"
-"""A file left by `ascend-store serve`. It keeps engines from starting a node of their own."""
+"""The name of a marker file that `ascend-store serve` leaves in the socket directory. While it
+exists, engines do not start an embedded node there.
+"""
 
 
 def prepare(folder: Path) -> None:
@@ -42,14 +44,18 @@ def identity(folder: Path) -> str:
 
 
 def for_admin(settings: Settings) -> Path:
-    """Create and return the node's admin folder, which is outside the one that engines mount."""
+    """Create and return the folder for the node's admin socket. It is separate from the socket
+    directory that engines mount, so that engines cannot reach the admin API through that mount.
+    """
     folder = settings.admin_dir or _admin_root() / digest(str(settings.dir.resolve()))[:16]
     prepare_admin(folder)
     return folder
 
 
 def prepare_admin(folder: Path) -> None:
-    """Create an admin folder. The default one's parent must be this user's, and is kept private."""
+    """Create the folder for a node's admin socket, or raise `SettingsError`. If the folder is in
+    the default location, its parent must belong to this user, and is made private.
+    """
     try:
         if folder.is_relative_to(root := _admin_root()):
             private_files.make_private(root)

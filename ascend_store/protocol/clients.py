@@ -15,22 +15,29 @@ from ascend_store.protocol.hints import HintMessage
 from ascend_store.protocol.request_stats import DroppedSave, RequestStats
 
 HOLDER_MARK = "#"
-"""The separator between a hold's name and its holder. See `LookupClient.release_hold`."""
+"""The separator in a hold's name of the form `NAME#HOLDER`, which lets several P/D transfers hold
+the same pages. See `LookupClient.release_hold`.
+"""
 
 
 class Notifications(NamedTuple):
     """The messages that the node has pushed to the engine."""
 
     control: tuple[str, int, Mode] | None = None
-    """A namespace, its epoch, and the engine's mode."""
+    """The latest (namespace id, epoch, mode) that the node has sent, or None if it sent none."""
     removed: bytes | None = b""
-    """The keys of the pages that have left the node, or None if any page may have."""
+    """The packed keys of the pages that have left the node. It is empty if none has left, and None
+    if the node could not list them, so that any page may be gone.
+    """
     delivered: tuple[tuple[str, Reason | None], ...] = ()
-    """Each hold of in-transit pages whose write-back has ended: its name, and any error."""
+    """A (hold's name, error) pair for each P/D hold whose in-transit pages have finished their
+    write-back. The error is None if the pages reached the backend.
+    """
 
 
 class LookupClient(Protocol):
-    """The scheduler's client. It has no thread, and no call blocks beyond its `wait_s`.
+    """The client through which an engine's scheduler calls the pool. It has no thread, and no call
+    blocks for longer than its `wait_s`.
 
     A request returns a ticket. Polling the ticket returns None or False until the reply arrives,
     and raises `PoolError` once no reply can come. The owner ends every ticket with `end_ticket`.
@@ -58,7 +65,7 @@ class LookupClient(Protocol):
         """Return whether all of the ticket's pages are reserved, waiting up to `wait_s`."""
 
     def end_ticket(self, ticket: int) -> None:
-        """End a ticket, and any reservation that it stands for."""
+        """Discard a lookup's or a reservation's ticket. This also releases any reserved pages."""
 
     def report_stats(
         self,
@@ -66,15 +73,20 @@ class LookupClient(Protocol):
         requests: Iterable[RequestStats] = (),
         dropped_saves: Iterable[DroppedSave] = (),
     ) -> bool:
-        """Add to the engine's stats on the node. Return False if they must be sent again."""
+        """Send stats for the node to add to this engine's totals. Return False if they could not be
+        sent, in which case the caller should include them in its next report.
+        """
 
     def send_hint(self, message: HintMessage) -> bool:
-        """Send a hint. Return False if there is no node, or the pages bypass its memory."""
+        """Send a request's hint to the node. Return False if no node is connected, or if the engine
+        uses direct transfer, where pages bypass the node's memory.
+        """
 
     def create_hold(
         self, name: str, runs: Sequence[PageRun], seconds: float, to_backend: bool = True
     ) -> bool:
-        """Hold these pages for another engine, until the name is released or the TTL ends.
+        """Protect these pages from eviction for a P/D transfer, until `release_hold` is called with
+        `name` or `seconds` have passed.
 
         The pages need not be stored yet. With `to_backend`, they are written to the backend before
         all others. A name may be reused for more pages. Return False if no node can take the hold.
@@ -96,9 +108,11 @@ class Lease:
     """Memory that is granted for one copy. Its addresses are valid until the `with` block ends."""
 
     addresses: NDArray[np.int64]
-    """The address of each shard's payload, with a row for each granted page.
+    """The host address of each shard's payload, with a row for each granted page and a column for
+    each requested shard.
 
-    At least the first page is granted. A row is 0 where there is nothing to write.
+    At least the first page is granted. In a write lease, a row of zeros means that the page needs
+    no writing.
     """
     committed: bool = False
 
@@ -125,20 +139,30 @@ class HostRegistrar(Protocol):
 
 
 class TransferClient(Protocol):
-    """The worker's client. Calls are thread-safe, and raise `PoolError` by their deadline."""
+    """The client through which an engine's worker reads and writes pages. Calls are thread-safe. A
+    call that cannot finish by its deadline raises `PoolError`.
+    """
 
     def read(self, pages: PageRun, shards: Sequence[int]) -> AbstractContextManager[Lease]:
-        """Lease the leading pages for reading. Meanwhile the pool may fetch those that follow."""
+        """Lease these shards for reading, for as many leading pages as are ready (at least one).
+
+        The caller asks again for the remaining pages, which the pool may fetch in the meantime.
+        """
 
     def write(self, pages: PageRun, shards: Sequence[int]) -> AbstractContextManager[Lease]:
-        """Lease memory for these shards of the leading pages. `Lease.commit` stores them."""
+        """Lease memory to write these shards to, for one or more of the leading pages. The shards
+        are stored only if the caller calls `Lease.commit`.
+        """
 
     @property
     def location_id(self) -> str:
-        """The id of where saves go. Of ranks with the same id, only one saves replicated KV."""
+        """An id of the place, such as a node, that this client saves pages to. If several ranks
+        have the same id and the same replicated KV, only one of them saves it.
+        """
 
     def register_for(self, device: HostRegistrar) -> None:
-        """Start to register the leased memory with the device, in the background.
+        """Start to page-lock the host memory that leases point into, so that `device` can copy to
+        it directly. The work runs in the background.
 
         Call this once start-up is over. It may be called again.
         """

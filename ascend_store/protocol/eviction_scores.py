@@ -14,16 +14,22 @@ NUM_AGE_BANDS = len(AGE_BAND_EDGES) - 1
 MAX_AGE = int(AGE_BAND_EDGES[-1]) - 1
 AGE_BAND_OF = np.arange(NUM_AGE_BANDS, dtype=np.uint8).repeat(np.diff(AGE_BAND_EDGES))
 LRU_LOG_SCORES = -3 - np.log1p(np.arange(MAX_AGE + 1))
-"""The log score of a page of which only the age is known. It falls with age, which gives LRU."""
+"""For each age, the log of the eviction score of a page about which nothing else is known. The
+score falls with age, so such pages are evicted in LRU order.
+"""
 
 
 class EvictionScores(NamedTuple):
-    """The scores of some pages, at every age that they may reach."""
+    """The eviction scores of a run of pages, for every age that the pages may reach. With them, the
+    disk tier can rank the pages later without running the eviction policy.
+    """
 
     now: int
     """The node's count of lookups, which is the clock for ages."""
     grades: bytes
-    """One byte for each page and age band. The page with the lowest byte is evicted first."""
+    """The quantized scores: for each page, `NUM_AGE_BANDS` bytes. The page with the lowest byte for
+    its current age band is evicted first.
+    """
 
 
 def grades(log_scores: NDArray[np.floating]) -> bytes:

@@ -31,7 +31,11 @@ def decode(decoder: msgspec.msgpack.Decoder[T], body: bytearray) -> T:
 
 
 def _known(value: Any, form: inspect.Type) -> Any:
-    """Return the value without unknown parts. Malformed parts stay, for the decoder to report."""
+    """Return a decoded MessagePack value without the tuple fields that the type `form` does not
+    know, and with each unknown reason replaced by `Reason.UNKNOWN`.
+
+    Malformed parts are left as they are, for the decoder to report.
+    """
     match form, value:
         case inspect.UnionType(types=choices), _:
             for choice in choices:

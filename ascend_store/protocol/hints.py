@@ -28,19 +28,25 @@ class HintRefusal(StrEnum):
 
 class Hint(NamedTuple):
     keeps: tuple[tuple[str, float], ...] = ()
-    """Each keep's name and TTL in seconds. The name, which may be empty, is used to release it."""
+    """A (name, TTL in seconds) pair for each keep, which is a request to exempt the prompt's pages
+    from eviction. A later request can release a keep by its name, which may be empty.
+    """
     releases: tuple[str, ...] = ()
     is_last_turn: bool = False
     stores: bool = True
 
     @property
     def num_for_node(self) -> int:
-        """How many parts of this hint the node must act on."""
+        """The number of instructions in this hint that the node carries out: each keep, each
+        release, and the last-turn flag.
+        """
         return len(self.keeps) + len(self.releases) + (1 if self.is_last_turn else 0)
 
 
 class HintMessage(NamedTuple):
-    """A hint and its request's keys. It is sent when the request starts and when it ends."""
+    """A request's hint together with the keys of its pages. The engine sends it to the node when
+    the request starts and again when it ends.
+    """
 
     hint: Hint
     request_id: bytes
@@ -48,8 +54,12 @@ class HintMessage(NamedTuple):
     has_ended: bool
     owner: PageOwner
     prefix: bytes
-    """This field and the next two are as in a `LookupRequest`."""
+    """The packed keys of the prefix pages. This field, `keys_per_page` and `checkpoints` have the
+    same meaning as in a `LookupRequest`.
+    """
     keys_per_page: int
     checkpoints: bytes
     pages: tuple[tuple[bytes, int], ...]
-    """The pages to keep, from the chain's head on, as packed keys and the size of each page."""
+    """The pages to keep, in the prompt's order. Each element is a run of pages: its packed keys,
+    and the size in bytes of each of its pages.
+    """

@@ -5,7 +5,8 @@ from typing import Protocol
 from ascend_store.protocol.clients import HostRegistrar
 
 REGISTER_BYTES = 16 << 20
-"""Memory that is registered in pieces is cut at the addresses that are multiples of this.
+"""The size of the pieces in which host memory is registered (page-locked) with a device. Each
+boundary between pieces is at an address that is a multiple of this size.
 
 A driver refuses a transfer that spans two pieces. Transfers are cut at the same addresses, so
 they need not know what is registered, which changes while they run. The engine's own calls to the
@@ -14,7 +15,9 @@ driver wait while a piece is registered, so pieces are small.
 
 
 class HostAllocator(HostRegistrar, Protocol):
-    """A `HostRegistrar` that also allocates staging for direct transfer. It is thread-safe."""
+    """A `HostRegistrar` that can also allocate the host staging buffers that direct transfer uses.
+    It is thread-safe.
+    """
 
     def allocate_host(self, num_bytes: int) -> memoryview:
         """Return page-aligned host memory that a transfer library may register.

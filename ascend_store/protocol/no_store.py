@@ -36,7 +36,9 @@ _UNREADABLE = object()
 
 
 def forbids_storing(fields: object) -> bool:
-    """Return whether anything in these fields of a request may ask that it not be stored."""
+    """Return whether any of a request's extra fields, such as `kv_transfer_params`, could be read
+    as an instruction not to store the request's KV cache.
+    """
     for count, (name, value) in enumerate(_flatten(fields, "", 0)):
         if count == _MAX_VALUES or _forbids(name, value):
             return True
@@ -91,7 +93,9 @@ def _may_hold_hints(name: str) -> bool:
 
 
 def _parse(text: str) -> object:
-    """Return the fields in JSON or in a list such as `no-store, keep=5`, or None for one word."""
+    """Parse a string that holds JSON, or a list such as `no-store, keep=5`, into nested fields.
+    Return None if the string is just a boolean word, such as `yes` or `off`.
+    """
     if len(text) > _MAX_TEXT_CHARS:
         return {"store": _UNREADABLE}
     if _word(text) in _TRUE | _FALSE:
@@ -111,7 +115,9 @@ def _parse_pair(text: str) -> dict[str, object]:
 
 @lru_cache(maxsize=1024)
 def _split(name: str) -> tuple[bool, str]:
-    """Return whether a name is addressed to the pool, and the rest of it."""
+    """Return whether a flattened field name is addressed to ascend_store, and the rest of the name
+    after the containers and the pool's name. `ascendstorekeep` gives `(True, "keep")`.
+    """
     name = _CONTAINERS.sub("", name, count=1)
     for pool_name in _POOL_NAMES:
         if (start := name.find(pool_name)) >= 0:

@@ -10,10 +10,15 @@ from ascend_store.core.pages import KEY_BYTES, Tier
 from ascend_store.protocol import wire
 
 _TIER_BYTES = bytes([0, *Tier])
+_OFFSET_BYTES = 8
 
 
 def check(reply: wire.Reply, request: wire.Request | None, welcome: wire.Welcome | None) -> None:
-    """Raise `ProtocolError` for a bad reply. `request` is the pending one with its id, if any."""
+    """Raise `ProtocolError` if a message from the node is malformed or does not fit its request.
+
+    `request` is the pending request with the reply's id, or None if there is none. `welcome` is the
+    node's `Welcome`, or None if that has not arrived yet.
+    """
     capacity_bytes = welcome.capacity_bytes if welcome else 0
     match request, reply:
         case _, wire.InProgress():
@@ -50,7 +55,8 @@ def _matches_lookup(result: wire.LookupResult, lookup: wire.LookupRequest) -> bo
 
 
 def _has_readable_layouts(result: wire.LookupResult, own: bytes) -> bool:
-    """Return whether each layout has this model's layers.
+    """Return whether the result gives every page a valid layout index, and whether each layout in
+    it has the same layers as `own`, the requesting engine's encoded layout.
 
     Otherwise a rank that found none of its layers in a page would report its load as done.
     """
@@ -63,22 +69,27 @@ def _has_readable_layouts(result: wire.LookupResult, own: bytes) -> bool:
 
 @lru_cache(256)
 def _layers(layout: bytes) -> list[tuple[int, int, bytes]] | None:
-    """Return the layers, which all layouts of one model share, or None if it is malformed."""
+    """Return the sorted (page kind, group, layer id) triples of an encoded layout, or None if the
+    layout is malformed.
+
+    The page kind is 0 for prefix pages and 1 for checkpoints. All layouts of one model give the
+    same list.
+    """
     try:
-        halves = decode(layout)
+        ranges_by_page_kind = decode(layout)
     except (msgspec.DecodeError, UnicodeDecodeError):
         return None
     layers = []
-    for half, ranges in enumerate(halves):
+    for page_kind, ranges in enumerate(ranges_by_page_kind):
         if sum(layer_range.num_parts for layer_range in ranges) > wire.MAX_SHARDS:
             return None
         for num_parts, sections in ranges:
             if num_parts < 1 or not sections:
                 return None
             for group, sizes in sections:
-                if not sizes or not all(0 <= size < 1 << 48 for _, size in sizes):
+                if not sizes or not all(0 <= size < wire.MAX_PAGE_BYTES for _, size in sizes):
                     return None
-                layers += [(half, group, name) for name, _ in sizes]
+                layers += [(page_kind, group, name) for name, _ in sizes]
     return sorted(layers)
 
 
@@ -87,12 +98,17 @@ def _lies_within(
     request: wire.ReadLeaseRequest | wire.WriteLeaseRequest,
     capacity_bytes: int,
 ) -> bool:
+    """Return whether the grant has a valid number of offsets, and whether each page that will be
+    copied lies inside the node's shared memory.
+    """
     if isinstance(request, wire.WriteLeaseRequest):
         runs, lowest, needs_all = [request.pages], wire.SKIP, False
     else:
         runs, lowest, needs_all = request.runs, 0, request.every_page
-    (count, rest), asked = divmod(len(grant.offsets), 8), sum(run.num_pages for run in runs)
-    if rest or not (asked if needs_all else 1) <= count <= asked:
+    num_requested = sum(run.num_pages for run in runs)
+    num_required = num_requested if needs_all else 1
+    num_granted, stray_bytes = divmod(len(grant.offsets), _OFFSET_BYTES)
+    if stray_bytes or not num_required <= num_granted <= num_requested:
         return False
     # Only a reservation has several runs, and its offsets are never used for a copy.
     offsets = np.frombuffer(grant.offsets, np.int64)[: runs[0].num_pages]

@@ -14,9 +14,11 @@ class RequestStats(NamedTuple):
     num_local: int
     """The engine's own hit, in tokens."""
     hits: tuple[tuple[Tier, int], ...]
-    """The tokens that each tier supplied beyond the engine's own hit."""
+    """A (tier, number of tokens) pair for each tier that added to the engine's own hit."""
     misses: tuple[tuple[Reason, int], ...]
-    """The tokens that missed for each reason, in order. The node refines `NOT_STORED`."""
+    """The missed tokens, as (reason, number of tokens) pairs in the order of the prompt. The node
+    replaces `NOT_STORED` with a more exact reason, such as `EVICTED`, if it knows one.
+    """
 
 
 class DroppedSave(NamedTuple):

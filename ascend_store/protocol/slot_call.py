@@ -1,4 +1,6 @@
-"""A call on the table of small records in a backend. `storage/slots.py` carries it out."""
+"""Describes one batch of operations on a backend's slots, which are numbered keys that each hold a
+small record. `storage/slots.py` runs the batch.
+"""
 
 from collections.abc import Callable, Sequence
 
@@ -7,15 +9,17 @@ import msgspec
 SLOTS_PER_CALL = 128
 
 Records = dict[int, bytes]
-"""Records by slot number."""
+"""A map from a slot's number to the record that the slot holds."""
 OnRecords = Callable[[Records | None], None]
 """A callback that receives the records that a call has read, or None if the backend failed."""
 
 
 class SlotCall(msgspec.Struct, frozen=True):
-    """The operations of one call on a table of slots, each on at most `SLOTS_PER_CALL` slots."""
+    """One batch of writes, removals and reads on a backend's numbered slots, each of which holds a
+    small record. Each of the three covers at most `SLOTS_PER_CALL` slots.
+    """
 
     write: Records = {}
-    """Records to store. A slot that is taken keeps the record that it has."""
+    """The records to store, by slot number. A slot that already has a record is not overwritten."""
     remove: Sequence[int] = ()
     read: Sequence[int] = ()

@@ -39,12 +39,20 @@ MAX_MESSAGE_BYTES = 16 << 20
 MAX_KEYS = 1 << 18
 """The most keys in one lookup or read. With blocks of 16 that is four million tokens."""
 MAX_WRITE_KEYS = 256
-"""The most pages in one write. The node allocates them one by one, while lookups wait."""
+"""The most pages in one write lease. It is small because the node allocates the pages one by one,
+and serves no lookup meanwhile.
+"""
 MAX_SHARDS = 4096
+MAX_PAGE_BYTES = 1 << 48
+"""A bound on the size of a page, and of any part of one, in a message. No real page comes near it.
+It rejects sizes that would overflow the int64 arithmetic on addresses.
+"""
 MAX_LAYOUT_BYTES = 64 << 10
 MAX_FIELDS = 512
 SKIP = -1
-"""The offset that a write gets for shards that are stored already, or are being written."""
+"""The offset in a write lease for a page that the worker must skip, because its shards are already
+stored or another worker is writing them.
+"""
 
 
 class Hello(Message, tag="Hello", kw_only=True):
@@ -52,7 +60,9 @@ class Hello(Message, tag="Hello", kw_only=True):
 
     protocol: int = PROTOCOL
     maps_memory: bool = False
-    """Whether to send the memory's descriptor with `Welcome`, and then `MemoryReady` notices."""
+    """Whether the client will map the node's shared memory. If so, the node attaches the memory's
+    file descriptor to `Welcome`, and later sends `MemoryReady` notices.
+    """
 
 
 class EngineInfo(Message, tag="Describe", kw_only=True):
@@ -71,7 +81,9 @@ class EngineInfo(Message, tag="Describe", kw_only=True):
 
     @property
     def names(self) -> tuple[str, ...]:
-        """The engine's own name and all of its served names. A switch may give any of them."""
+        """The engine's own name and the names under which it serves its model. `ascend-store
+        switch` can select the engine by any of them.
+        """
         return (
             self.engine,
             self.model,
@@ -84,7 +96,9 @@ class ReadLeaseRequest(Message, tag="Read", kw_only=True):
 
     runs: Annotated[list[PageRun], msgspec.Meta(min_length=1, max_length=1 << 16)]
     every_page: bool = False
-    """Whether to wait for all pages. Otherwise some leading pages are granted when ready."""
+    """Whether the node waits until it can grant all of the pages. Otherwise it grants the leading
+    pages as soon as some are in memory.
+    """
     wait_s: Seconds = 0.0
     """How long the node may wait for the next page to be fetched, or for free memory."""
 
@@ -95,7 +109,9 @@ class WriteLeaseRequest(Message, tag="Write", kw_only=True):
     pages: PageRun
     shards: Annotated[list[Count], msgspec.Meta(min_length=1, max_length=MAX_SHARDS)]
     wait_s: Seconds = 0.0
-    """How long the node may wait for pages to reach the lower tiers before it evicts them."""
+    """How long the node may delay the grant, when its memory is full, so that the pages that it
+    must evict can first be written to the lower tiers.
+    """
 
 
 class EndLease(Message, tag="End", kw_only=True):
@@ -109,7 +125,7 @@ class StatsReport(Message, tag="Report", kw_only=True):
 
     counts: dict[Name, Count]
     requests: list[RequestStats] = msgspec.field(name="visits", default_factory=list)
-    """The requests whose hits and misses are in `counts`."""
+    """The stats of the individual requests whose hits and misses are included in `counts`."""
     dropped_saves: list[DroppedSave] = msgspec.field(name="losses", default_factory=list)
 
 
@@ -129,7 +145,9 @@ class CreateHold(Message, tag="Promise", kw_only=True):
 
 
 class RenewHold(Message, tag="Renew", kw_only=True):
-    """Resets the named holds' TTL, on a node that `supports_hold_renewal`. It has no reply."""
+    """Resets the TTL of the P/D holds with this name. It is sent only to a node that
+    `supports_hold_renewal`, and has no reply.
+    """
 
     name: Name
     ttl_s: Seconds = msgspec.field(name="seconds")
@@ -179,36 +197,46 @@ class Welcome(Message, tag="Welcome", kw_only=True):
     tiers: dict[Tier, str] = {}
     """The names of the lower tiers."""
     direct_only: bool = False
-    """The backend is bound to the device, so the node cannot move pages to it."""
+    """Whether the backend's client library needs an accelerator, which the node lacks. Only ranks
+    that use direct transfer can then move pages to and from the backend.
+    """
     supports_holds: bool = msgspec.field(name="takes_promises", default=False)
     supports_hold_renewal: bool = msgspec.field(name="takes_renewals", default=False)
 
 
 class Refused(Message, tag="Refused", kw_only=True):
-    """Says why the node is about to close this connection."""
+    """Tells a client why the node is about to close its connection."""
 
     error: str
 
 
 class MemoryReady(Message, tag="Ready", kw_only=True):
-    """Reports how much of its memory the node has faulted in, so that workers may pre-fault it."""
+    """Reports how many leading bytes of its shared memory the node has faulted in. A worker may
+    then pre-fault that range in its own mapping.
+    """
 
     size_bytes: int
 
 
 class LeaseGrant(Message, tag="Grant", kw_only=True):
-    """Grants a lease on the leading pages, with their offsets as int64, or says why not."""
+    """The node's reply to a lease request. `offsets` has one int64 for each granted page, from the
+    first on: the page's offset in shared memory. If none is granted, `error` is the reason.
+    """
 
     offsets: bytes = b""
     error: Reason | None = msgspec.field(name="trouble", default=None)
 
 
 class InProgress(Message, tag="Working"):
-    """Says that the reply will take a while, so do not block for it. It recurs as a heartbeat."""
+    """Tells a client that the reply to its request will take a while, so that it should not block
+    for it. The node repeats this message as a heartbeat until it replies.
+    """
 
 
 class ProxyLayoutExchange(Message, tag="Exchange", kw_only=True):
-    """Asks a direct-transfer rank to exchange these layouts with a directory in the backend."""
+    """Asks a direct-transfer rank to add these layouts to a model's layout directory in the
+    backend, and to reply with the layouts that the directory lists.
+    """
 
     directory: bytes
     layout_entries: tuple[tuple[LayoutEntry, int], ...] = msgspec.field(name="listings")
@@ -216,7 +244,9 @@ class ProxyLayoutExchange(Message, tag="Exchange", kw_only=True):
 
 
 class ProxySlotCall(Message, tag="Slots", kw_only=True):
-    """Asks a rank that `supports_slot_calls` to run a call on the roster in the backend."""
+    """Asks a direct-transfer rank that `supports_slot_calls` to run a `SlotCall` for the node, on
+    the backend's table of records about the nodes that use it.
+    """
 
     call: SlotCall
 
@@ -231,11 +261,13 @@ class MaxAgeUpdate(Message, tag="Ages", kw_only=True):
     max_age_s: dict[str, float]
     """The maximum age of each namespace. The empty name stands for all others."""
     valid_since: dict[str, float] = {}
-    """By namespace, the Unix time before which the backend's pages may have been invalidated."""
+    """Maps a namespace's id to a Unix time. Pages that were saved to the backend before that time
+    may have been invalidated, and must not be loaded.
+    """
 
 
 class PagesRemoved(Message, tag="Removed", kw_only=True):
-    """Pages that have left the node: its memory, and its disk if it has one."""
+    """Notifies an engine of pages that are no longer in the node's memory or on its disk."""
 
     keys: bytes
     everything: bool = False
@@ -250,7 +282,9 @@ class HoldDelivered(Message, tag="Delivered", kw_only=True):
 
 
 class ControlUpdate(Message, tag="Orders", kw_only=True):
-    """Sends an engine the epoch and mode when they may have changed, without a lookup."""
+    """Pushes a namespace's epoch and the engine's mode to the engine when either may have changed,
+    so that the engine need not wait for its next lookup to learn them.
+    """
 
     namespace: str
     epoch: int
@@ -262,7 +296,7 @@ class StatusReply(Message, tag="State", kw_only=True):
 
 
 class FatalError(Message, tag="Broken", kw_only=True):
-    """Says why one of the node's child processes is about to exit."""
+    """Sent by one of the node's child processes to report the error that makes it exit."""
 
     error: str
 
@@ -326,7 +360,10 @@ def check_layout_entry(lookup: LookupRequest) -> None:
 
 
 def check(request: ReadLeaseRequest | WriteLeaseRequest | CreateHold) -> None:
-    """Check what the decoder cannot. The sizes become raw addresses in the node's children."""
+    """Raise `ProtocolError` if a request's keys, shard sizes, owner or shard indices are invalid.
+
+    The decoder checks only types. The node's child processes compute raw addresses from the sizes.
+    """
     runs = [request.pages] if isinstance(request, WriteLeaseRequest) else request.runs
     if len({pages.owner.is_in_transit for pages in runs}) > 1:
         raise ProtocolError("pages in transit together with others")
@@ -337,7 +374,7 @@ def check(request: ReadLeaseRequest | WriteLeaseRequest | CreateHold) -> None:
         ):
             raise ProtocolError("a lease on no pages")
         sizes = [size for size in pages.shape.sizes if size]
-        is_valid = sizes and min(sizes) >= HEADER_BYTES and sum(sizes) < 1 << 48
+        is_valid = sizes and min(sizes) >= HEADER_BYTES and sum(sizes) < MAX_PAGE_BYTES
         if (
             not is_valid
             or len(pages.shape.sizes) > MAX_SHARDS

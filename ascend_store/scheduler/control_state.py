@@ -5,12 +5,16 @@ from ascend_store.core.reasons import Mode
 
 
 class ControlState:
-    """Remembers the latest epochs and mode, even after the node that sent them has exited."""
+    """Remembers each namespace's latest epoch and the operator's mode (on, save-only or off), even
+    after the node that sent them has exited.
+    """
 
     def __init__(self) -> None:
         self.mode = Mode.ON
         self._epochs: dict[str, int] = {}
-        """The epoch of each invalidated namespace. Forgetting one would revive its old pages."""
+        """Maps the id of each invalidated namespace to its epoch. Entries are never removed, since
+        the engine would then hit the invalidated pages again.
+        """
 
     def epoch(self, namespace: str) -> int:
         return self._epochs.get(namespace, 0)
@@ -24,7 +28,9 @@ class ControlState:
         return scope.at(self.epoch(scope.namespace.id)) if self.is_behind(scope) else scope
 
     def update(self, namespace: str, epoch: int, mode: Mode) -> bool:
-        """Record what a node has sent, and return whether the epoch rose. Epochs never fall."""
+        """Record the epoch and mode that a node has sent, and return whether the namespace's epoch
+        rose. An epoch lower than the known one is ignored.
+        """
         self.mode = mode
         if epoch <= self.epoch(namespace):
             return False

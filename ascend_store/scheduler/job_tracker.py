@@ -16,13 +16,15 @@ OnDropped = Callable[[Reason, Sequence[PageCopy]], None]
 
 
 class BlockManager(Protocol):
-    """The engine's block manager."""
+    """The part of the engine's KV cache block manager that the store scheduler uses."""
 
     @property
     def num_blocks(self) -> int: ...
 
-    def hold(self, block_ids: Sequence[int]) -> Release:
-        """Reference these blocks. Return the function that unreferences them, to call once."""
+    def ref(self, block_ids: Sequence[int]) -> Release:
+        """Increase these blocks' refcounts, so that the engine cannot reuse them. Return a function
+        that decreases the refcounts again, which must be called exactly once.
+        """
 
 
 @dataclass(slots=True)
@@ -45,7 +47,7 @@ class JobTracker:
         self._entries: dict[int, _Entry] = {}
         self._outbox: list[Job] = []
         self.last_job_id = 0
-        self.num_held_blocks = 0
+        self.num_referenced_blocks = 0
         self.num_loads = 0
 
     def __len__(self) -> int:
@@ -53,13 +55,19 @@ class JobTracker:
 
     @property
     def backlogged(self) -> bool:
-        """Whether saves reference half of the engine's blocks, so that no more may start."""
-        return 2 * self.num_held_blocks >= self.blocks.num_blocks
+        """Whether unfinished saves reference at least half of the engine's blocks.
+
+        New saves are then postponed or shed. The saves of a P/D transfer are exempt, because a
+        decode engine is waiting for them.
+        """
+        return 2 * self.num_referenced_blocks >= self.blocks.num_blocks
 
     def load(
         self, request_id: str, runs: tuple[PageCopy, ...], timeout_s: float, on_end: OnEnd
     ) -> None:
-        """Queue a load. The engine itself keeps its blocks until every rank has replied."""
+        """Queue a load job. Its blocks are not referenced here, because the engine itself does not
+        free them until every rank has replied.
+        """
         self.num_loads += 1
         self._add(request_id, True, runs, timeout_s).on_end = on_end
 
@@ -71,9 +79,11 @@ class JobTracker:
         on_saved: OnSaved | None = None,
         on_dropped: OnDropped | None = None,
     ) -> None:
-        """Queue one job for the parts whose blocks all still exist, and reference those blocks.
+        """Queue one save job, and reference its blocks until the job ends.
 
-        The other parts are reported as dropped, and with `shed` all parts are.
+        Each element of `parts` is a list of copies that are only useful together, such as a short
+        page and its checkpoint. If the engine has freed any block of a part, that part is left out
+        and reported as dropped. If `shed` is true, every part is dropped.
         """
         runs: list[PageCopy] = []
         ids: list[int] = []
@@ -86,9 +96,9 @@ class JobTracker:
                 for group in groups:
                     ids += group
         if runs:
-            self.num_held_blocks += len(ids)
+            self.num_referenced_blocks += len(ids)
             entry = self._add(request_id, False, tuple(runs), inf)
-            entry.release, entry.num_blocks = self.blocks.hold(ids), len(ids)
+            entry.release, entry.num_blocks = self.blocks.ref(ids), len(ids)
             entry.on_saved, entry.on_dropped = on_saved, on_dropped
 
     def take_jobs(self) -> list[Job]:
@@ -134,7 +144,7 @@ class JobTracker:
         if entry.release is not None:
             entry.release()
             entry.release = None
-            self.num_held_blocks -= entry.num_blocks
+            self.num_referenced_blocks -= entry.num_blocks
 
     def _drop(self, reason: Reason, runs: Sequence[PageCopy], on_dropped: OnDropped | None) -> None:
         self.stats.record_dropped_save(reason, b"".join(run.keys for run in runs))

@@ -1,6 +1,7 @@
 """One request's lookup, from the request's arrival until the engine admits it."""
 
 from collections.abc import Callable
+from enum import Enum, auto
 from typing import NamedTuple
 
 from ascend_store.core.hit_rule import Hit, find_hit
@@ -14,11 +15,23 @@ from ascend_store.scheduler.control_state import ControlState
 from ascend_store.scheduler.prefill_rate import PrefillRateEstimator, fetch_time_s
 
 BRIEF_WAIT_S = 0.01
-"""How long the scheduler blocks for a result. Skipping a step would delay the request more."""
+"""How long the scheduler blocks for the node's reply to a lookup or a reservation. Without this
+wait, the request would be put off to the next engine step, which usually takes longer.
+"""
 FRESH_S = 1.0
 """The TTL of a lookup's result. A request that is still queued then is looked up again."""
 _MARGIN_S = 0.05
-"""Computing must beat loading by this much, since it also takes the device from other requests."""
+"""A stored prefix is recomputed only if that is at least this much quicker than fetching it, since
+computing also takes the device from other requests.
+"""
+
+
+class ReservationStatus(Enum):
+    """The progress of a request that the node protect a hit's pages from eviction."""
+
+    PENDING = auto()
+    GRANTED = auto()
+    FAILED = auto()
 
 
 class _Reservation(NamedTuple):
@@ -28,9 +41,10 @@ class _Reservation(NamedTuple):
 
 
 class PendingLookup:
-    """Sends a lookup when it is made, and turns the latest result into a hit on demand.
+    """The lookup of one request that is waiting for admission.
 
-    Its owner must end it with `close`.
+    The constructor sends the lookup to the node. The scheduler then calls `poll` until a result is
+    ready, and `choose_hit` to turn the result into a hit. It must end the lookup with `close`.
     """
 
     def __init__(
@@ -62,11 +76,15 @@ class PendingLookup:
         self.error: Reason | None = None
         """Why the node gave no result, or did not reserve the hit."""
         self.num_seen_tokens: int | None = None
-        """How many tokens an earlier prompt shared with this one. It is from the first result."""
+        """The node's estimate of how many leading tokens an earlier prompt shared with this one.
+        Only the first result sets it, since a resent lookup would match its own first attempt.
+        """
         self.farthest = Tier.BACKEND
-        """The farthest tier that the latest result of `hit` may use."""
+        """The farthest tier that the last `choose_hit` allowed. Pages beyond it were too slow to
+        fetch, so `stored` treats them as absent and the request saves them again.
+        """
         self.declined: Hit | None = None
-        """A longer hit than `hit` returned, which was declined as too slow to fetch."""
+        """The longer hit that the last `choose_hit` declined as too slow to fetch, or None."""
         self.takes_any_tier = False
         """Whether to take the longest hit, however slow its tier is."""
         self.asked_at = self._waits_until = now
@@ -79,40 +97,50 @@ class PendingLookup:
         return self._ticket is not None
 
     def repeat(self, now: float) -> None:
-        """Resend the lookup, for pages that are still being saved. No step blocks for it."""
+        """Send the lookup again, to find pages that a prefill engine is still saving. `poll` does
+        not block for the reply to a repeated lookup.
+        """
         self._send(now, is_repeat=True)
 
-    def hit(self, num_local: int, now: float) -> Hit | None:
-        """Return the best hit, or None until the node has replied or failed to.
+    def poll(self, now: float) -> bool:
+        """Receive the node's reply, and return whether `choose_hit` may be called.
 
-        The lookup is sent again if its result has grown old, or its epoch was invalidated.
+        The lookup is sent again if its result is older than `FRESH_S`, or if its namespace has been
+        invalidated. This blocks for up to `BRIEF_WAIT_S` after each send. A lookup that has failed
+        counts as ready, and gives no hit.
         """
         self._receive(now)
         if self._ticket is None and now > self.asked_at + FRESH_S:
             self._send(now)
             self._receive(now)
         if self._control.is_behind(self.chain.scope):
-            self.close()
-            self.result = self.num_seen_tokens = None
-            old = self.chain
-            scope = self._control.current(old.scope)
-            self.chain = HashChain(old.spec, old.shards, scope, old.hashes)
-            self._send(now)
+            self._restart_at_current_epoch(now)
             self._receive(now)
-        if self.result is None or self._control.is_behind(self.chain.scope):
-            return None
-        self.farthest, self.declined = Tier.BACKEND, None
-        if self.error is not None:
-            return Hit(num_local, 0)
-        hit = self._hit_within(Tier.BACKEND, self.result, num_local)
-        if self.result.speeds and hit.position > num_local and not self.takes_any_tier:
-            return self._quickest(hit, self.result, num_local)
+        return self.result is not None and not self._control.is_behind(self.chain.scope)
+
+    def choose_hit(self, num_local: int) -> Hit:
+        """Return the best hit in the latest result. Call this after `poll` has returned True.
+
+        `num_local` is the engine's own hit, in tokens. This does no I/O. It records its choice in
+        `farthest` and `declined`, which describe that choice until the next call.
+        """
+        result, farthest, declined = self.result, Tier.BACKEND, None
+        if result is None or self.error is not None:
+            hit = Hit(num_local, 0)
+        else:
+            hit = longest = self._hit_within(farthest, result, num_local)
+            if result.speeds and longest.position > num_local and not self.takes_any_tier:
+                hit, farthest = self._quickest(longest, result, num_local)
+                if farthest is not Tier.BACKEND:
+                    declined = longest
+        self.farthest, self.declined = farthest, declined
         return hit
 
-    def reserve(self, hit: Hit, num_local: int, now: float) -> bool | None:
-        """Take a read lease on a hit's pages, which keeps them in memory until `close`.
+    def reserve(self, hit: Hit, num_local: int, now: float) -> ReservationStatus:
+        """Ask the node for a read lease on a hit's pages, so that they stay in memory until
+        `close`.
 
-        Return whether that succeeded, or None until the node has replied.
+        Call this again while it returns `PENDING`. After `FAILED`, `error` has the reason.
         """
         runs = [run.pages(0) for run in self._runs(hit, num_local)]
         keys = [run.keys for run in runs]
@@ -123,14 +151,18 @@ class PendingLookup:
                 self._drop_reservation()
                 self._reservation = _Reservation(self._pool.reserve(runs), keys, now)
             ticket, _, asked_at = self._reservation
-            return self._pool.poll_reservation(ticket, asked_at + BRIEF_WAIT_S - now) or None
+            if self._pool.poll_reservation(ticket, asked_at + BRIEF_WAIT_S - now):
+                return ReservationStatus.GRANTED
+            return ReservationStatus.PENDING
         except PoolError as error:
             self.error = error.reason
         self._drop_reservation()
-        return False
+        return ReservationStatus.FAILED
 
     def farthest_page(self, hit: Hit, num_local: int) -> PageRun | None:
-        """Return the hit's first page in its farthest tier, or None if all are in memory."""
+        """Return the first of the hit's pages that lie in the farthest tier that the hit uses, as a
+        run of one page. Return None if the whole hit is in memory.
+        """
         runs = self._runs(hit, num_local)
         tier = max(b"".join(run.tiers for run in runs), default=0)
         for run in runs:
@@ -139,7 +171,12 @@ class PendingLookup:
         return None
 
     def stored(self, for_other_hosts: bool) -> LookupResult:
-        """Return a result with a 1 for each page that need not be saved again."""
+        """Return a `LookupResult` with a 1 for each page that the request need not save, because
+        the pool has it in a usable tier. Call this after `choose_hit`.
+
+        With `for_other_hosts`, the pages are for a decode engine, which cannot read this host's
+        disk.
+        """
         result = self.result
         if result is None or self.error is not None:
             return LookupResult()
@@ -154,9 +191,14 @@ class PendingLookup:
     def _hit_within(self, farthest: Tier, result: LookupResult, num_local: int) -> Hit:
         return find_hit(self.chain.spec, result.within(farthest), self.num_tokens, num_local)
 
-    def _quickest(self, longest: Hit, result: LookupResult, num_local: int) -> Hit:
-        """Return the hit without its farthest tiers, if computing what they add is quicker."""
-        best, best_s = longest, fetch_time_s(self._runs(longest, num_local), result.speeds)
+    def _quickest(self, longest: Hit, result: LookupResult, num_local: int) -> tuple[Hit, Tier]:
+        """Return the hit that gives the lowest TTFT, and the farthest tier that it may use.
+
+        The candidates are `longest`, the hit without the backend, and the hit from memory alone.
+        Each costs the time to fetch its pages plus the time to compute the tokens that it lacks.
+        """
+        best, farthest = longest, Tier.BACKEND
+        best_s = fetch_time_s(self._runs(longest, num_local), result.speeds)
         for tier in (Tier.DISK, Tier.MEMORY):
             if best_s <= _MARGIN_S:
                 break
@@ -165,13 +207,20 @@ class PendingLookup:
             if hit.position > num_local:
                 cost_s += fetch_time_s(self._runs(hit, num_local), result.speeds)
             if cost_s < best_s:
-                best, best_s = hit, cost_s
-                self.farthest, self.declined = tier, longest
-        return best
+                best, farthest, best_s = hit, tier, cost_s
+        return best, farthest
 
     def _runs(self, hit: Hit, num_local: int) -> tuple[PageCopy, ...]:
         result = self.result or LookupResult()
-        return self.chain.load_runs(hit, num_local, placeholder_blocks, result)
+        return self.chain.load_copies(hit, num_local, placeholder_blocks, result)
+
+    def _restart_at_current_epoch(self, now: float) -> None:
+        """Discard the result and any reservation, and look up the keys of the latest epoch."""
+        self.close()
+        self.result = self.num_seen_tokens = None
+        old = self.chain
+        self.chain = HashChain(old.spec, old.shards, self._control.current(old.scope), old.hashes)
+        self._send(now)
 
     def _send(self, now: float, is_repeat: bool = False) -> None:
         self.asked_at = now

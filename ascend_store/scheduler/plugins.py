@@ -12,18 +12,23 @@ from ascend_store.scheduler.save_plan import SavePolicy
 
 
 class SchedulerPlugin:
-    """A feature that is passed to `StoreScheduler` in `plugins`. It overrides what it needs.
+    """The base class of an optional feature that observes the requests of a `StoreScheduler`. A
+    subclass overrides the hooks that it needs, and is passed in the `plugins` argument.
 
     Every method runs on the engine's scheduler thread, and must not block or change its arguments.
     """
 
     tracks_pages = False
-    """Whether the two `on_pages_` methods are called. They cost a socket read for each lookup."""
+    """Whether the scheduler calls `on_pages_copied` and `on_pages_removed`. If any plugin sets
+    this, each lookup costs one more socket read.
+    """
 
     def on_admit(
         self, request: RequestState, lookup: PendingLookup, policy: SavePolicy, mode: Mode
     ) -> None:
-        """Handle an admission. `request.was_admitted` is False the first time."""
+        """Handle the engine's admission of a request, which recurs after each preemption.
+        `request.was_admitted` is False for the first admission.
+        """
 
     def on_bypass(self, hint: Hint | None) -> None:
         """Handle the admission of a request that runs without the pool."""
@@ -32,7 +37,9 @@ class SchedulerPlugin:
         """Handle the end of a request, of which `num_tokens` tokens were computed or loaded."""
 
     def on_invalidation(self) -> None:
-        """Handle a new epoch. Any lookup's result may carry one, so this can run mid-step."""
+        """Handle an invalidation of the engine's namespace. Any lookup's result may report one, so
+        this can run in the middle of a scheduling step.
+        """
 
     def on_pages_copied(
         self,

@@ -24,11 +24,15 @@ class PrefillRateEstimator:
             self._seconds = _DECAY * self._seconds + seconds
 
     def compute_time_s(self, num_tokens: int) -> float:
-        """Return the time to compute these tokens. Until a prefill is timed, it is infinite."""
+        """Return the estimated time to prefill `num_tokens` tokens. It is infinite until the first
+        prefill has been recorded.
+        """
         return num_tokens * self._seconds / self._num_tokens if self._num_tokens else inf
 
     def load_timeout_s(self, num_tokens: int) -> float:
-        """Return the timeout for a load, in case its tier turns out slower than measured."""
+        """Return the timeout for loading `num_tokens` tokens: twice the time to compute them, but
+        at least `_MIN_LOAD_TIMEOUT_S`. It guards against a tier that is slower than measured.
+        """
         return max(_MIN_LOAD_TIMEOUT_S, 2 * self.compute_time_s(num_tokens))
 
 

@@ -10,7 +10,7 @@ from ascend_store.core.lookup import LookupResult
 from ascend_store.core.pages import Tier
 from ascend_store.core.reasons import Mode, Reason
 from ascend_store.protocol.hints import Hint
-from ascend_store.scheduler.miss_reasons import Misses, all_missed, beyond_hit, replace_after
+from ascend_store.scheduler.miss_attribution import Misses, all_missed, beyond_hit, replace_after
 from ascend_store.scheduler.pending_lookup import PendingLookup
 from ascend_store.scheduler.prefill_rate import PrefillRateEstimator
 from ascend_store.scheduler.save_plan import SavePlan, SavePolicy
@@ -40,9 +40,13 @@ class RequestInfo(NamedTuple):
     event_source: EventSource | None = None
     hint: Hint | None = None
     transfer: TransferSender | TransferReceiver | None = None
-    """The request's side of a P/D transfer. The connector makes one per request, and ends it."""
+    """The sender or receiver of the request's P/D transfer, if it has one. The connector creates
+    this object once for each request, and is responsible for ending it.
+    """
     cut_by: Reason | None = None
-    """Why `hashes` ends before the request does, if it does."""
+    """The miss reason for the tokens that `hashes` does not cover, such as those after a media item
+    with a uuid. It is None if `hashes` was not cut short.
+    """
 
 
 @dataclass(slots=True)
@@ -53,24 +57,28 @@ class RequestState:
     lookup: PendingLookup | None = None
     """The lookup while the request waits for admission, at first or after a preemption."""
     num_local: int = 0
-    """The engine's own hit at the last match, in tokens."""
+    """The number of tokens that the engine's own prefix cache had, as of the last call of
+    `get_num_new_matched_tokens`.
+    """
     hit: Hit = _NO_HIT
     tiers: dict[Tier, int] | None = None
     """How many tokens of the last load came from each tier."""
     mode: Mode = Mode.ON
-    """The operator's mode at the last match."""
+    """The operator's mode (on, save-only or off) at the last `get_num_new_matched_tokens`."""
     fork: int = 0
-    """The position up to which an earlier prompt was the same, or 0."""
+    """The number of leading tokens that this prompt shares with an earlier one, or 0."""
     was_admitted: bool = False
     load_failed: bool = False
     saver: RequestSaver | None = None
     is_computing: bool = False
-    """Whether the request has had a step since `saver` was made."""
+    """Whether the engine has scheduled tokens of this request since `saver` was created."""
     prefill_start: int | None = None
-    """The first token that the engine computes. It is None once the prefill has been timed."""
+    """The position of the first token that the engine computes rather than loads. It is None once
+    the prefill's duration has been recorded.
+    """
     prefill_started_at: float | None = None
     receiver: TransferReceiver | None = None
-    """The decode side of the request's transfer, until its first admission."""
+    """The receiver of the request's P/D transfer. It is None after the first admission."""
 
     @property
     def sender(self) -> TransferSender | None:
@@ -93,7 +101,9 @@ class RequestState:
     def plan_saves(
         self, lookup: PendingLookup, sources: BlockTable, policy: SavePolicy, start: int, fork: int
     ) -> SavePlan | None:
-        """Return the plan of the request's saves, or None if it has none. Also start `sender`."""
+        """Return the plan of the request's saves, or None if the policy or a hint forbids them. If
+        the request is the prefill side of a P/D transfer, also start its sender.
+        """
         chain, sender, num_prompt_tokens = lookup.chain, self.sender, self.info.num_prompt_tokens
         is_awaited = sender is not None
         if (hint := self.info.hint) is not None:
@@ -126,7 +136,9 @@ class RequestState:
             prefill_rate.record(self.info.num_tokens - start, now - self.prefill_started_at)
 
     def forget_blocks(self) -> None:
-        """Start no more saves from the request's present blocks."""
+        """Drop the request's saver and its block references, so that no further save reads the
+        blocks that the request has at present. Saves in flight continue.
+        """
         if self.saver is not None:
             self.saver.release()
         self.saver, self.is_computing, self.prefill_start = None, False, None

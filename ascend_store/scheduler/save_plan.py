@@ -40,9 +40,11 @@ class SavePlan:
         fork: int,
         is_awaited: bool = False,
     ) -> None:
-        """Plan to save what `stored` lacks. The engine computes from token `start` on.
+        """Plan to save the pages that the lookup result `stored` does not have. `start` is the
+        first token that the engine computes.
 
-        If a decode engine awaits the pages, each step's are saved while the next is computed.
+        `is_awaited` means that a decode engine is waiting for the pages. They are then saved after
+        every step, instead of in large batches.
         """
         spec = chain.spec
         self.chain, self._spec, self._table, self._stored = chain, spec, table, stored
@@ -56,8 +58,10 @@ class SavePlan:
         self._points = sorted(point for point in points if point >= max(1, start))
         self._position, self._due = 0, spec.alignment
         self._max_batch = spec.alignment if is_awaited else _MAX_BATCH_TOKENS
-        self.kept: dict[tuple[int, int], int] = {}
-        """The blocks of `blocks_to_keep` that are referenced, by (group, index in the table)."""
+        self.referenced_blocks: dict[tuple[int, int], int] = {}
+        """Sliding-window and Mamba blocks that the saver has referenced for the request's last
+        checkpoint. Maps (group, index in the block table) to the block id.
+        """
 
     def advance(self, num_tokens: int) -> bool:
         """Record that `num_tokens` tokens have their KV, and return whether a save is due."""
@@ -72,7 +76,8 @@ class SavePlan:
         return True
 
     def end_turn(self, num_tokens: int) -> None:
-        """Make the request's end a resume point.
+        """Record that the request has ended with `num_tokens` tokens. If that is beyond the prompt,
+        make it a resume point, so that the conversation's next turn can hit up to there.
 
         `num_tokens` may be less than at the last `advance`: an abort ignores steps in flight.
         """
@@ -81,28 +86,34 @@ class SavePlan:
             self._points.append(self._position)
 
     def take_pages(self) -> PageCopy | None:
-        """Return the whole pages filled since the last call, skipping leading stored ones."""
+        """Return the copy of the whole prefix pages that have filled since the last call, or None
+        if there are none. Leading pages that the pool already has are left out.
+        """
         start, stop = self._pages_end, self._page_start(self._position)
         if not self._spec.has_prefix or stop <= start:
             return None
         self._pages_end = stop
         while start < stop and self._has(self._stored.prefix, start + self._spec.page_tokens):
             start += self._spec.page_tokens
-        return self.chain.prefix_run(start, stop, self._table) if start < stop else None
+        return self.chain.prefix_copy(start, stop, self._table) if start < stop else None
 
     def take_points(self) -> Iterator[list[PageCopy]]:
-        """Yield the pages of each resume point reached. A hit there needs all of them."""
+        """For each resume point that the request has reached since the last call, yield the copies
+        that a hit there still needs: a short page, a checkpoint, both or neither.
+        """
         spec, stored = self._spec, self._stored
         while self._points and self._points[0] <= self._position:
             point, runs = self._points.pop(0), []
             if spec.has_prefix and point % spec.page_tokens and not self._has(stored.prefix, point):
-                runs.append(self.chain.prefix_run(self._page_start(point), point, self._table))
+                runs.append(self.chain.prefix_copy(self._page_start(point), point, self._table))
             if spec.needs_checkpoint(point) and not self._has(stored.checkpoints, point):
-                runs.append(self.chain.checkpoint_run(point, self._table_with_kept))
+                runs.append(self.chain.checkpoint_copy(point, self._table_with_referenced))
             yield runs
 
     def unsaved_keys(self) -> bytes:
-        """Return the keys of the prompt's pages that are neither stored nor taken yet."""
+        """Return the packed keys of the prompt's pages that the pool did not have at the lookup,
+        and that `take_pages` and `take_points` have not returned yet.
+        """
         spec, scope, keys = self._spec, self.chain.scope, []
 
         def add(salt: bytes, present: bytes, ends: Iterable[int]) -> None:
@@ -120,35 +131,38 @@ class SavePlan:
             add(scope.checkpoint, self._stored.checkpoints, self._points)
         return b"".join(keys)
 
-    def blocks_to_keep(self) -> dict[tuple[int, int], int]:
-        """Return the blocks that the engine might free before the last checkpoint is saved.
+    def blocks_at_risk(self) -> dict[tuple[int, int], int]:
+        """Return the sliding-window and Mamba blocks that must be referenced, because the engine
+        might free them before the checkpoint at the request's end is saved.
+
+        The result maps (group, index in the block table) to the block id.
 
         The request may end after any aligned position, and by then the engine may have freed blocks
         that slid out of the window. Only the window's oldest blocks can be freed within the next
         two aligned positions, so only those are returned.
         """
         position, step = self._position, self._spec.alignment
-        keep: dict[tuple[int, int], int] = {}
+        at_risk: dict[tuple[int, int], int] = {}
         if self._spec.has_checkpoints and position >= self.prompt_end:
             candidate = max(position, self.prompt_end + step)
             for i, group in enumerate(self._spec.groups):
                 if group.kind in (Kind.WINDOW, Kind.STATE):
                     start = group.blocks_to_resume(candidate).start
-                    at_risk = group.blocks_to_resume(position + 2 * step).start
-                    ids = self._table_with_kept(
-                        i, start, min(at_risk, position // group.block_size)
+                    safe_from = group.blocks_to_resume(position + 2 * step).start
+                    ids = self._table_with_referenced(
+                        i, start, min(safe_from, position // group.block_size)
                     )
-                    keep |= {
+                    at_risk |= {
                         (i, index): block
                         for index, block in enumerate(ids, start)
                         if block != ABSENT
                     }
-        return keep
+        return at_risk
 
-    def _table_with_kept(self, group: int, start: int, stop: int) -> list[int]:
+    def _table_with_referenced(self, group: int, start: int, stop: int) -> list[int]:
         ids = self._table(group, start, stop) if start < stop else []
-        for (kept_group, index), block in self.kept.items():
-            if kept_group == group and start <= index < stop:
+        for (its_group, index), block in self.referenced_blocks.items():
+            if its_group == group and start <= index < stop:
                 ids[index - start] = block
         return ids
 

@@ -9,9 +9,11 @@ from ascend_store.scheduler.transfer import TransferSender
 
 
 class RequestSaver:
-    """Starts a request's saves, and references the blocks that its last checkpoint may need."""
+    """Starts one request's save jobs. It also references the sliding-window and Mamba blocks that
+    the checkpoint at the request's end may need, so that the engine does not free them.
+    """
 
-    __slots__ = ("_jobs", "_make_on_saved", "_request_id", "_sender", "_unref_kept", "plan")
+    __slots__ = ("_jobs", "_make_on_saved", "_request_id", "_sender", "_unref_blocks", "plan")
 
     def __init__(
         self,
@@ -21,21 +23,23 @@ class RequestSaver:
         sender: TransferSender | None,
         make_on_saved: Callable[[], OnSaved | None],
     ) -> None:
-        """Create the saver. `make_on_saved` is called for each job, for its success callback."""
+        """Create the saver. `make_on_saved` is called when each job starts, and returns the
+        callback to run if that job succeeds, or None.
+        """
         self.plan = plan
         self._request_id = request_id
         self._jobs = jobs
         self._sender = sender
         self._make_on_saved = make_on_saved
-        self._unref_kept: Release | None = None
+        self._unref_blocks: Release | None = None
 
     def save_due(self) -> None:
         """Start the saves that are due. Call this when `plan.advance` has returned True."""
         self._save(may_postpone=True)
-        if (keep := self.plan.blocks_to_keep()) != self.plan.kept:
-            unref = self._jobs.blocks.hold(list(keep.values()))
+        if (at_risk := self.plan.blocks_at_risk()) != self.plan.referenced_blocks:
+            unref = self._jobs.blocks.ref(list(at_risk.values()))
             self.release()
-            self.plan.kept, self._unref_kept = keep, unref
+            self.plan.referenced_blocks, self._unref_blocks = at_risk, unref
 
     def end_turn(self, num_tokens: int) -> None:
         """Start the last saves of a request that has ended with `num_tokens` tokens."""
@@ -49,10 +53,10 @@ class RequestSaver:
             self._sender.refuse(reason)
 
     def release(self) -> None:
-        """Unreference the blocks that were kept for the last checkpoint."""
-        if self._unref_kept is not None:
-            self._unref_kept()
-            self.plan.kept, self._unref_kept = {}, None
+        """Unreference the blocks that were referenced for the checkpoint at the request's end."""
+        if self._unref_blocks is not None:
+            self._unref_blocks()
+            self.plan.referenced_blocks, self._unref_blocks = {}, None
 
     def _save(self, may_postpone: bool) -> None:
         shed, on_dropped = self._jobs.backlogged, None

@@ -17,7 +17,9 @@ _MAX_DROPPED_KEY_BYTES = 1024 * KEY_BYTES
 
 
 class StatsReporter:
-    """Buffers stats until they can be sent. Old records may be dropped, but counters never are."""
+    """Buffers an engine's stats until they can be sent to the node. If the buffers fill, the oldest
+    records of requests and dropped saves are discarded, but no counter loses a count.
+    """
 
     def __init__(self, pool: LookupClient, now: float) -> None:
         self._pool = pool

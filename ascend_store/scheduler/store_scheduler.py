@@ -20,8 +20,8 @@ from ascend_store.protocol.hints import Hint
 from ascend_store.protocol.request_stats import RequestStats
 from ascend_store.scheduler.control_state import ControlState
 from ascend_store.scheduler.job_tracker import BlockManager, JobTracker, OnSaved
-from ascend_store.scheduler.miss_reasons import all_missed
-from ascend_store.scheduler.pending_lookup import PendingLookup
+from ascend_store.scheduler.miss_attribution import all_missed
+from ascend_store.scheduler.pending_lookup import PendingLookup, ReservationStatus
 from ascend_store.scheduler.plugins import SchedulerPlugin
 from ascend_store.scheduler.prefill_rate import PrefillRateEstimator
 from ascend_store.scheduler.request import EventSource, RequestInfo, RequestState
@@ -38,7 +38,10 @@ class Match(NamedTuple):
     num_tokens: int
     """The number of tokens that the pool adds to the engine's own hit."""
     fork: int
-    """Where a checkpoint would serve later prompts, or 0. The engine should end a chunk there."""
+    """The token position at which this prompt diverges from an earlier one, or 0 if that is not
+    beyond the hit. The engine should end a prefill chunk there, so that a checkpoint can be saved
+    for later prompts with the same prefix.
+    """
 
 
 class StoreScheduler:
@@ -71,12 +74,16 @@ class StoreScheduler:
         self.spec = spec
         self.shards = shards
         self.reserve_hits = False
-        """Whether to reserve a hit before reporting it, for engines that crash on a failed load."""
+        """Whether to have the node protect a hit's pages from eviction before the hit is reported
+        to the engine. It is set for engines that crash on a failed load.
+        """
         self.control = control or ControlState()
         self.stats = stats or StatsReporter(pool, clock())
         self.jobs = JobTracker(blocks, len(shards.ranks), self.stats)
         self.awaiting_keys: set[str] = set()
-        """Running requests that `start_saving` may still save, once their keys are known."""
+        """The ids of running requests whose keys are not known yet, because the weights or a LoRA
+        adapter are being hashed. `start_saving` can save them afterwards.
+        """
         self._pool = pool
         self._clock = clock
         self._plugins = list(plugins)
@@ -98,30 +105,31 @@ class StoreScheduler:
         The engine may call this many times, and may ignore the match. Only the last one is valid.
         """
         request, lookup = self._ensure_lookup(info)
-        hit = lookup.hit(num_local, self._clock())
-        if hit is None:
+        if not lookup.poll(self._clock()):
             return None
-        has_pages = self.spec.has_prefix or self.spec.needs_checkpoint(hit.position)
+        hit = lookup.choose_hit(num_local)
+
         request.mode = self.control.mode
         may_load = info.may_load and request.mode is Mode.ON and not request.load_failed
-        if request.receiver is not None:
+        if request.receiver is not None:  # the decode side of a P/D transfer
             if not may_load:
                 request.receiver.close()
             elif request.receiver.keeps_waiting(lookup, hit, num_local):
                 return None
-        if not (may_load and has_pages):
+        if not (may_load and self._has_pages_to_load(hit)):
             hit = hit._replace(position=num_local)
+
         if self.reserve_hits and hit.position > num_local:
-            is_reserved = lookup.reserve(hit, num_local, self._clock())
-            if is_reserved is None:
+            reservation = lookup.reserve(hit, num_local, self._clock())
+            if reservation is ReservationStatus.PENDING:
                 return None
-            if not is_reserved:
+            if reservation is ReservationStatus.FAILED:
                 hit = Hit(num_local, 0)
-        request.num_local, request.hit, request.fork = num_local, hit, 0
-        if not request.was_admitted:  # later, the "earlier prompt" would be this request itself
-            shared = max(lookup.num_seen_tokens or 0, hit.reach if self.spec.has_prefix else 0)
-            request.fork = min(shared, self.spec.longest_hit(info.num_prompt_tokens))
-        return Match(hit.position - num_local, request.fork if request.fork > hit.position else 0)
+
+        # After a preemption, the earlier prompt with the same prefix would be this request itself.
+        fork = 0 if request.was_admitted else self._find_fork(info, lookup, hit)
+        request.num_local, request.hit, request.fork = num_local, hit, fork
+        return Match(hit.position - num_local, fork if fork > hit.position else 0)
 
     def update_state_after_alloc(
         self,
@@ -234,7 +242,8 @@ class StoreScheduler:
         control, removed, _ = self._pool.take_notifications()
         if control is not None:
             self._on_control(*control)
-        if removed != b"":
+        any_page_may_be_gone = removed is None
+        if any_page_may_be_gone or removed:
             for plugin in self._page_trackers:
                 plugin.on_pages_removed(removed, self._clock())
 
@@ -271,7 +280,11 @@ class StoreScheduler:
         self.stats.record_request(RequestStats(request_id, num_tokens, num_local, (), misses))
 
     def pause_saving(self) -> None:
-        """Move running requests to `awaiting_keys`, because their keys are in doubt."""
+        """Stop saving the running requests, because their keys may no longer match the weights.
+
+        Each is added to `awaiting_keys`, so that `start_saving` can resume it. The saves of a P/D
+        transfer are abandoned instead.
+        """
         for request_id, request in self._requests.items():
             if request.sender is not None:  # the decode engine must learn that no pages will come
                 request.abandon_saves(Reason.HASHING)
@@ -280,12 +293,17 @@ class StoreScheduler:
                 self.awaiting_keys.add(request_id)
 
     def start_saving(self, info: RequestInfo, sources: BlockTable, policy: SavePolicy) -> None:
-        """Save a request from its first token. Call this until it has left `awaiting_keys`."""
+        """Start to save a running request, from its first token, once its keys are known.
+
+        This needs a lookup's result, so call it in each step until the request's id has left
+        `awaiting_keys`.
+        """
         # With a length that grows, each call would send a new lookup.
         info = info._replace(num_tokens=info.num_prompt_tokens, transfer=None)
         request, lookup = self._ensure_lookup(info)
-        if lookup.hit(0, self._clock()) is None or info.id not in self.awaiting_keys:
+        if not lookup.poll(self._clock()) or info.id not in self.awaiting_keys:
             return  # the result has not come, or it has brought an invalidation
+        lookup.choose_hit(0)  # nothing is loaded, but pages in too slow a tier must be saved again
         self.awaiting_keys.remove(info.id)
         lookup.close()
         request.lookup, request.was_admitted = None, True
@@ -294,7 +312,9 @@ class StoreScheduler:
             request.saver = self._make_saver(request, plan)
 
     def stop_saving(self, request_id: str | None = None, reason: Reason = Reason.STALE) -> None:
-        """Save no more of this request, or of any current one: its KV may not match its keys."""
+        """Abandon the remaining saves of one request, or of all current requests if `request_id` is
+        None. Call this when a request's KV may not match its keys.
+        """
         if request_id is None:
             self.awaiting_keys.clear()
             for request in self._requests.values():
@@ -305,19 +325,25 @@ class StoreScheduler:
                 self._requests[request_id].abandon_saves(reason)
 
     def withdraw_pages(self) -> None:
-        """Report all pages as removed to the plugins that track pages, and so to KV routers."""
+        """Report to the plugins that track pages that every page may be gone. The KV events plugin
+        passes that on to KV-aware routers.
+        """
         for plugin in self._page_trackers:
             plugin.on_pages_removed(None, self._clock())
 
     def release_blocks(self) -> None:
-        """Unreference all of the engine's blocks. `JobTracker.release_all` says when it is safe."""
+        """Drop every reference that saves have on the engine's blocks. This is safe only after
+        every rank has cancelled its unfinished saves.
+        """
         self.jobs.release_all()
         for request in self._requests.values():
             if request.saver is not None:
                 request.saver.release()
 
     def _ensure_lookup(self, info: RequestInfo) -> tuple[RequestState, PendingLookup]:
-        """Return the request's state and lookup. A new scope or length starts a new lookup."""
+        """Return the request's state and its pending lookup, creating them if necessary. The lookup
+        is replaced if the request's key scope or number of tokens has changed.
+        """
         if (request := self._requests.get(info.id)) is None:
             request = self._requests[info.id] = RequestState(info)
         before, request.info = request.info, info
@@ -350,6 +376,25 @@ class StoreScheduler:
             request.receiver.start(lookup)
         return request, lookup
 
+    def _has_pages_to_load(self, hit: Hit) -> bool:
+        """Return whether any page stands behind this hit.
+
+        A model without full attention has only checkpoints, and needs none at some positions, such
+        as the end of an attention chunk. A hit there would be a load of nothing.
+        """
+        return self.spec.has_prefix or self.spec.needs_checkpoint(hit.position)
+
+    def _find_fork(self, info: RequestInfo, lookup: PendingLookup, hit: Hit) -> int:
+        """Return how many leading tokens the prompt shares with an earlier prompt, or 0.
+
+        There are two signs of an earlier prompt: the node remembers its lookup, or the pool has its
+        full-attention pages. Those pages end at `hit.reach`, which lies beyond the hit if no
+        checkpoint was saved there.
+        """
+        num_stored = hit.reach if self.spec.has_prefix else 0
+        num_shared = max(lookup.num_seen_tokens or 0, num_stored)
+        return min(num_shared, self.spec.longest_hit(info.num_prompt_tokens))
+
     def _start_load(
         self,
         request: RequestState,
@@ -361,7 +406,9 @@ class StoreScheduler:
         num_tokens, result = hit.position - request.num_local, lookup.result or LookupResult()
         # If the engine cuts a hit where no page ends, the empty load fails on every rank.
         is_aligned = hit.position == self.spec.align(hit.position)
-        runs = lookup.chain.load_runs(hit, request.num_local, targets, result) if is_aligned else ()
+        runs = (
+            lookup.chain.load_copies(hit, request.num_local, targets, result) if is_aligned else ()
+        )
         tiers, timeout_s = {Tier.MEMORY: num_tokens}, inf
         if any(run.tiers for run in runs):
             tiers = tokens_by_tier(self.spec, result, hit, request.num_local)
@@ -393,7 +440,9 @@ class StoreScheduler:
         return RequestSaver(request.info.id, plan, self.jobs, request.sender, make_on_saved)
 
     def _make_on_copied(self, source: EventSource | None, chain: HashChain) -> OnSaved | None:
-        """Return the callback that tells plugins of the success of a job that starts now."""
+        """Return a callback that reports a job's success to the plugins that track pages, or None
+        if there are no such plugins. The time of this call is reported as the job's start.
+        """
         if not self._page_trackers:
             return None
         started_at = self._clock()
@@ -405,7 +454,11 @@ class StoreScheduler:
         return on_copied
 
     def _probe_declined_tier(self, lookup: PendingLookup, num_local: int) -> None:
-        """Fetch one page from a tier that was too slow, or its recovery would never be seen."""
+        """Prefetch one page from a tier that the lookup declined as too slow.
+
+        The node measures a tier's speed only by fetching, so otherwise it would never notice that
+        the tier has become fast again.
+        """
         if lookup.declined is not None and self._clock() > self._next_probe:
             self._next_probe = self._clock() + _PROBE_INTERVAL_S
             if page := lookup.farthest_page(lookup.declined, num_local):

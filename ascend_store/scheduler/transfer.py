@@ -13,11 +13,15 @@ from ascend_store.scheduler.pending_lookup import PendingLookup
 
 
 class TransferSender(ABC):
-    """The prefill side. Another engine waits for the request's saves, so none of them is shed."""
+    """The prefill side of one request's P/D transfer. A decode engine waits for the request's
+    pages, so their saves are never shed because of a backlog.
+    """
 
     @abstractmethod
     def start(self, lookup: PendingLookup, num_tokens: int) -> None:
-        """Handle each admission of the request. A hit of `num_tokens` will be saved."""
+        """Start the transfer, or restart it after a preemption. The request will save the pages
+        that the decode engine needs for a hit of `num_tokens` tokens.
+        """
 
     @abstractmethod
     def on_save(self) -> None:
@@ -29,7 +33,7 @@ class TransferSender(ABC):
 
     @abstractmethod
     def refuse(self, reason: Reason) -> None:
-        """Record that the transfer cannot succeed. The first reason is kept."""
+        """Record why the transfer cannot succeed. Only the first call's reason is reported."""
 
 
 class TransferReceiver(ABC):
@@ -38,11 +42,11 @@ class TransferReceiver(ABC):
     timeout_s: float
     """The minimum timeout of the request's load."""
     miss_reason: Reason | None = None
-    """Why the pages that are absent did not come."""
+    """The reason to report for tokens whose pages the prefill engine did not deliver."""
 
     @abstractmethod
     def start(self, lookup: PendingLookup) -> None:
-        """Handle the start of the request's lookup, from which its keys are known."""
+        """Start to wait for the prefill engine's pages. `lookup` has the request's keys."""
 
     @abstractmethod
     def keeps_waiting(self, lookup: PendingLookup, hit: Hit, num_local: int) -> bool:

@@ -1,4 +1,5 @@
-"""Directories: small sets of entries that a tier stores under names that all nodes know.
+"""Stores *directories*: small sets of entries that a lower tier holds under keys that every node
+can compute.
 
 A backend cannot list its keys, so each layout in which a model's pages are stored is recorded in
 one of a directory's slots. A namespace's epoch is recorded in the same way, in a directory of its
@@ -19,18 +20,23 @@ from ascend_store.core.shard_format import HEADER_BYTES, ShardId
 NUM_SLOTS, SLOT_BYTES = 16, 16 << 10
 SCRATCH_BYTES = NUM_SLOTS * SLOT_BYTES
 _RENEW_S = 600
-"""A stored entry is rewritten once its last-use time is this far behind the caller's."""
+"""A directory's entry is rewritten once its stored last-use time is this many seconds older than
+the one that the caller knows.
+"""
 _COPIES = 3
 LAYOUT = RECORD_LAYOUT
 
 DirectoryEntries = dict[LayoutEntry, int]
-"""Each layout, with the last time at which an engine is known to have used it, in Unix seconds.
-In an epoch record, the number is the epoch."""
+"""The content of a directory. It maps each layout to the last time at which an engine is known to
+have used it, in Unix seconds. In a directory that records an epoch, the value is the epoch.
+"""
 OnEntries = Callable[[DirectoryEntries | None], None]
 
 
 def layouts_key(directory: bytes) -> bytes:
-    """Return the key under which a backend lists the layouts of a model's directory."""
+    """Return the key under which a backend stores the list of a model's layouts. `directory` is the
+    model's `Namespace.directory`.
+    """
     return hashlib.sha256(b"layouts/" + directory).digest()[:KEY_BYTES]
 
 
@@ -40,7 +46,8 @@ def epochs_key(namespace: str) -> bytes:
 
 
 def epoch_entries(epoch: int, valid_since_ms: int = 0) -> DirectoryEntries:
-    """Return the entries that record an epoch, and the time from which its pages are valid.
+    """Return the directory entries that record a namespace's epoch, and the Unix time in
+    milliseconds from which the namespace's pages are valid.
 
     An invalidation is recorded in several copies, so that a sharded store spreads it over several
     of its servers.
@@ -51,7 +58,9 @@ def epoch_entries(epoch: int, valid_since_ms: int = 0) -> DirectoryEntries:
 
 
 def valid_since_ms(entry: LayoutEntry) -> int:
-    """Return the time in an entry of `epoch_entries`, in Unix milliseconds."""
+    """Return the time from which a namespace's pages are valid, in Unix milliseconds, from an entry
+    that `epoch_entries` made. Return 0 if the entry has no such time.
+    """
     since = b"".join(entry.layout.split(b"/")[2:3])
     return int(since) if since.isdigit() and len(since) < 16 else 0
 
@@ -63,7 +72,10 @@ def exchange(
     ours: Mapping[LayoutEntry, int],
     superseded: Collection[LayoutEntry] = (),
 ) -> DirectoryEntries | None:
-    """Store the entries of `ours` that the directory lacks, and return all of its entries.
+    """Merge the entries `ours` into the directory that the backend stores under the key
+    `directory`, and return all of the directory's entries.
+
+    `scratch` is the address of `SCRATCH_BYTES` of memory that the backend has registered.
 
     The `superseded` entries are removed once at least one of ours is stored. The result is None if
     a slot could not be read, since that slot could hold any entry.
@@ -107,7 +119,9 @@ def _stale_slots(
     latest: DirectoryEntries,
     unwanted: Collection[LayoutEntry],
 ) -> list[int]:
-    """Return the slots whose entry is unwanted, renewed, or also in an earlier slot."""
+    """Return the numbers of the directory's slots that can be removed: those whose entry is in
+    `unwanted`, has a newer last-use time in `latest`, or is also in an earlier slot.
+    """
     stale, kept = [], set()
     for slot, (entry, seen_at) in slots.items():
         if entry in unwanted or entry in kept or seen_at < latest[entry]:
@@ -120,7 +134,9 @@ def _stale_slots(
 def _read(
     backend: Backend, items: list[Item], ids: list[ShardId], results: dict[int, Result]
 ) -> Iterator[tuple[int, tuple[LayoutEntry, int]]]:
-    """Yield the entry in each slot that was fetched, and remove the slots that are damaged."""
+    """Yield (slot number, (entry, last-use time)) for each of a directory's slots that was fetched
+    intact, and remove the damaged slots from the backend.
+    """
     for slot, result in results.items():
         record = shard_format.open_record(items[slot].view(), ids[slot])
         if result is Result.OK and record is not None:

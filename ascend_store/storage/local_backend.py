@@ -10,14 +10,16 @@ from ascend_store.protocol.eviction_scores import EvictionScores
 class LocalBackend(Backend):
     """A backend that only one node writes to, such as its disk.
 
-    The node can list the pages of such a backend, learn of its evictions, and steer them.
+    The node can list the pages of such a backend, learn which pages it has evicted, and give it the
+    scores that decide what it evicts next.
     """
 
     @abstractmethod
     def scan(self, after: str = "") -> Iterator[tuple[str, int]]:
         """Yield the name and the size in bytes of each page that follows the page named `after`.
 
-        Neither a change nor a restart affects the order. This may raise `OSError`.
+        The order of the pages stays the same across writes and restarts, so a caller can resume a
+        scan from the last name that it saw. This may raise `OSError`.
         """
 
     @abstractmethod

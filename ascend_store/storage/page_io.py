@@ -26,7 +26,7 @@ MISS_REASONS = {
     Result.PARTIAL: Reason.SHARD_MISSING,
     Result.EXPIRED: Reason.EXPIRED,
 }
-"""The miss reason for each result which shows that a stored page is no longer usable."""
+"""Maps each `Result` that means that a stored page is no longer usable to its miss reason."""
 GET_BYTES, PUT_BYTES = 16 << 20, 32 << 20
 """The most bytes that one get, and one put, may move.
 
@@ -38,7 +38,7 @@ _RETRY_DELAYS_S = (0.05, 0.2, 0.5)
 
 
 def exists(backend: Backend, keys: bytes, shape: PageShape, peek: bool = False) -> bytes:
-    """Return for each page whether the backend has all of its shards.
+    """Return one `Result` byte for each page, which is `OK` if the backend has all of its shards.
 
     Most keys of a lookup are absent, and one shard is enough to show that. So the first call asks
     for each page's first shard, and a second call asks for the other shards of the pages found.
@@ -78,7 +78,8 @@ def put(
     saved_at: Sequence[float] = (),
     sleep: Callable[[float], None] = time.sleep,
 ) -> bytes:
-    """Write each shard's header into the page's memory, and store the shards.
+    """Store pages in the backend, and return one `Result` byte for each. `addresses` has each
+    page's host address. Each shard's header is first written into the page's memory.
 
     `saved_at` has the time at which each page was saved, in Unix seconds. The default is now.
     """
@@ -105,7 +106,8 @@ def get(
     remove_missing: bool = False,
     bounce_addresses: Sequence[int] | None = None,
 ) -> tuple[bytes, list[float]]:
-    """Fetch pages and verify them. Return the results, and when each page was saved.
+    """Fetch pages to these host addresses, and verify their checksums. Return one `Result` byte for
+    each page, and the Unix time at which each page was saved.
 
     A page's time is that of its oldest shard. A value that is damaged in any way is `WRONG_SIZE`.
     Damaged and expired values are removed from the store. A store may also list a key whose value
@@ -157,7 +159,8 @@ def remove(backend: Backend, keys: bytes, shape: PageShape) -> bytes:
 
 
 def round_trip(backend: Backend, address: int) -> tuple[Result, str]:
-    """Put, get, compare and remove a test value of the shape `PROBE`, using `address`.
+    """Test the backend by putting, getting, comparing and removing a random value. `address` is
+    registered memory of `PROBE.size_bytes` for that value.
 
     Return the result, and a description of what failed, which is empty on success.
     """
@@ -180,7 +183,9 @@ def round_trip(backend: Backend, address: int) -> tuple[Result, str]:
 
 
 def is_tainted(backend: Backend, result: int) -> bool:
-    """Return whether the library may still write to a page whose get had this result."""
+    """Return whether the backend's client library may still write to the memory of a page whose get
+    ended with this `Result`. Such memory must not be reused for another page.
+    """
     return backend.writes_late and Result.MISSING < result <= Result.FAILED
 
 

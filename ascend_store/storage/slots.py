@@ -20,7 +20,8 @@ _KEY = hashlib.sha256(b"roster").digest()[:KEY_BYTES]
 
 
 def run(backend: Backend, scratch: int, call: SlotCall) -> Records | None:
-    """Write, remove and then read slots. Return the records read, or None if the store failed.
+    """Write, remove and then read the backend's slots as `call` specifies. Return the records that
+    were read, by slot number, or None if the store failed.
 
     `scratch` is the address of `SCRATCH_BYTES` of memory that the backend has registered. A store
     may refuse a write, so a caller reads the slot back to learn whether it holds its record.

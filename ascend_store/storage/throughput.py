@@ -4,10 +4,14 @@ from collections import deque
 from math import inf
 
 WINDOW_S = 0.25
-"""Callers keep about this much transfer time in flight, so that lookups are not starved."""
+"""How many seconds' worth of transfers a caller should have in flight to one tier. With more,
+lookups would wait too long behind the transfers.
+"""
 _NUM_SAMPLES = 4
 _MIN_SAMPLED_S = 0.5
-"""Fewer samples are enough for an estimate if they took this long in total."""
+"""An estimate normally needs `_NUM_SAMPLES` calls. Fewer are enough if together they took at least
+this long.
+"""
 
 
 class ThroughputEstimator:
@@ -32,12 +36,16 @@ class ThroughputEstimator:
         return max(size_bytes / max(seconds, 1e-9) for size_bytes, seconds in self._samples)
 
     def begin(self, now: float) -> float:
-        """Record the start of a call, and return the mark to pass to `end`."""
+        """Record the start of a transfer to or from the tier. Return a value to pass to `end` as
+        `mark`.
+        """
         self._advance(now, +1)
         return self._share_s
 
     def end(self, now: float, mark: float, size_bytes: int) -> None:
-        """Record the end of a call. A call with no bytes adds no sample."""
+        """Record the end of a transfer of `size_bytes`, for which `begin` returned `mark`. A
+        transfer that moved no bytes does not affect the estimate.
+        """
         self._advance(now, -1)
         if size_bytes:
             self._samples.append((size_bytes, self._share_s - mark))

@@ -40,8 +40,8 @@ def chain(text, scope=SCOPE):
 
 def pages(chain):
     """The whole pages, the short one and the checkpoint."""
-    runs = [chain.prefix_run(*span, table) for span in ((0, 384), (384, 448))]
-    return [run.pages(0) for run in (*runs, chain.checkpoint_run(448, table))]
+    runs = [chain.prefix_copy(*span, table) for span in ((0, 384), (384, 448))]
+    return [run.pages(0) for run in (*runs, chain.checkpoint_copy(448, table))]
 
 
 def lookup(chain, request="r", **fields):

@@ -21,7 +21,7 @@ class Blocks:
             self._holders[block] = 1
         return taken
 
-    def hold(self, block_ids):
+    def ref(self, block_ids):
         for block in block_ids:
             if not self._holders[block]:
                 raise Violation("wrong bytes", f"the free block {block} is held for a save")

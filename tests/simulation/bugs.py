@@ -43,7 +43,9 @@ class Bug(NamedTuple):
 
 
 BUGS = {
-    "a save does not hold its blocks": Bug(JobTracker.save, "ids += group", "pass", "wrong bytes"),
+    "a save does not reference its blocks": Bug(
+        JobTracker.save, "ids += group", "pass", "wrong bytes"
+    ),
     "a save does not wait for the device": Bug(
         Worker._run, "wait_for_device()", "pass", "wrong bytes"
     ),

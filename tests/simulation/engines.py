@@ -102,7 +102,7 @@ class Engine:
             "blocks": self._blocks.num_blocks - len(self._blocks.free),
             "requests": len(self.store._requests),
             "jobs": len(jobs) + sum(len(worker._running) for worker in self._workers),
-            "miscounted jobs": abs(jobs.num_loads) + abs(jobs.num_held_blocks),
+            "miscounted jobs": abs(jobs.num_loads) + abs(jobs.num_referenced_blocks),
             "tickets": len(self._lookup_client._tickets),
             "unanswered requests": sum(
                 len(each._unanswered) + len(each._imminent) for each in connections
@@ -203,7 +203,7 @@ class Engine:
                 self._finish(request)
         if self._running and kernel.strikes("preemption"):
             self._preempt(kernel.rng.choice(self._running))
-        if self.store.jobs.num_held_blocks and kernel.strikes("cache reset", self.name):
+        if self.store.jobs.num_referenced_blocks and kernel.strikes("cache reset", self.name):
             self._submit(self.store.take_jobs())
             for worker in self._workers:
                 worker.wait_for_all(kernel.a_while() / 50)

@@ -158,7 +158,7 @@ class Engine:
 
     num_blocks = 1 << 30
 
-    def hold(self, block_ids):
+    def ref(self, block_ids):
         return lambda: None
 
     def hashes(self, tokens):

@@ -131,7 +131,7 @@ class _Engine:
         self._store = StoreScheduler(self.spec, shards, self._index, self)
         self._scope = KeyScope(Namespace.of(self.spec, "", engine="doctor"), shards.id)
 
-    def hold(self, block_ids: Sequence[int]) -> Release:
+    def ref(self, block_ids: Sequence[int]) -> Release:
         return lambda: None
 
     def copy(self, prompt_number: int, is_load: bool) -> float:

@@ -33,7 +33,7 @@ class EngineBlocks:
         """Within this context, let `sources` also return the blocks of `checkpoints`.
 
         Those are the blocks outside any block table to which this step writes Mamba states. A later
-        step may reuse them, unless `hold` references them.
+        step may reuse them, unless `ref` references them.
         """
         self._checkpoints = checkpoints or {}
         try:
@@ -41,7 +41,7 @@ class EngineBlocks:
         finally:
             self._checkpoints = {}
 
-    def hold(self, block_ids: Sequence[int]) -> Release:
+    def ref(self, block_ids: Sequence[int]) -> Release:
         """Increase these blocks' refcounts, and return a function that decreases them again.
 
         For a block in use, vLLM's `touch` would do the same at three times the cost.

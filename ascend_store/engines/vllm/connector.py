@@ -293,7 +293,7 @@ class AscendPoolConnector(AscendHooks, _Base):
         return self.build_kv_connector_stats(counts) if counts else None
 
     def has_pending_block_frees(self) -> bool:
-        return self._scheduler is not None and self._scheduler.store.jobs.num_held_blocks > 0
+        return self._scheduler is not None and self._scheduler.store.jobs.num_referenced_blocks > 0
 
     has_pending_push_work = has_pending_block_frees
 

@@ -351,7 +351,7 @@ class ConnectorScheduler(SchedulerPlugin):
         blocks.
         """
         store = self.store
-        if store.jobs.num_held_blocks:
+        if store.jobs.num_referenced_blocks:
             replies = self._rpc(worker.rpc_drain, store.take_jobs(), store.jobs.last_job_id)
             for outcomes in replies:
                 store.update_from_outcomes(outcomes)

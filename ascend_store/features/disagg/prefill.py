@@ -49,7 +49,7 @@ class PrefillTransfer(TransferSender):
         )
         self._page_tokens = chain.spec.page_tokens
         spans = pages_for(chain.spec, end)
-        self._runs = [chain.span_run(span, placeholder_blocks) for span in spans]
+        self._runs = [chain.span_copy(span, placeholder_blocks) for span in spans]
         self._pool_error = lookup.error or (
             lookup_error if lookup_error is Reason.BACKEND_DOWN else None
         )

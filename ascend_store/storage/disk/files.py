@@ -46,7 +46,9 @@ def fan_out(key: str) -> str:
 
 
 class DiskFiles:
-    """Locks the folder for this process. Only one thread at a time may change its contents."""
+    """Reads and writes the files in the disk tier's folder, which it locks for this process. Only
+    one thread at a time may change the folder's contents.
+    """
 
     def __init__(self, folder: Path) -> None:
         root = folder / f"v{VERSION}"
@@ -95,14 +97,16 @@ class DiskFiles:
         return blocks * self._block_bytes
 
     def cost_of_names(self, count: int) -> int:
-        """Return the most that the folders can grow by for `count` new files of one page."""
+        """Return the most bytes by which the directories themselves can grow when `count` new files
+        of one page are added.
+        """
         return (4 + count // 4) * self._block_bytes
 
     def free_bytes(self) -> int | None:
         """Return the space that pages may still take, or None if the file system has no size.
 
-        A little is kept free for the rule files and other writers. The result is negative if pages
-        must give up space for that.
+        Some space is left free for the node's own files, such as its stored rules, and for other
+        programs. The result is negative if pages must be evicted to restore that space.
         """
         usage = os.fstatvfs(self._lock)
         if not usage.f_blocks:
@@ -141,7 +145,9 @@ class DiskFiles:
                     yield entry.name
 
     def find(self, key: str) -> tuple[int, int] | None:
-        """Return a shard's cost and timestamp, or None if it has no file."""
+        """Return the disk space in bytes that a shard's file takes, and its mtime in nanoseconds.
+        Return None if the shard has no file.
+        """
         try:
             found = os.lstat(self._path(key))
         except (FileNotFoundError, NotADirectoryError):
@@ -159,7 +165,9 @@ class DiskFiles:
         return found.st_size if stat.S_ISREG(found.st_mode) else 0
 
     def write(self, item: Item, stamp: int) -> int:
-        """Write a shard's file atomically, and return its cost. After an error, call `clean`."""
+        """Write a shard's file atomically, with the mtime `stamp` in nanoseconds, and return the
+        disk space in bytes that it takes. After an error, call `clean`.
+        """
         incoming = f"{self._root}/{_INCOMING}"
         descriptor = os.open(incoming, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
         try:
@@ -197,7 +205,9 @@ class DiskFiles:
             os.unlink(self._path(key))
 
     def tidy(self, folder: str) -> None:
-        """Account for a change in a subfolder. An empty one is removed, as folders never shrink."""
+        """Update `overhead_bytes` after files were added to or deleted from a subfolder. If the
+        subfolder is empty, remove it, since a directory's own size never shrinks.
+        """
         with suppress(OSError):
             os.rmdir(f"{self._root}/{folder}")
         self.measure(folder, ".")

@@ -34,11 +34,13 @@ from ascend_store.protocol.eviction_scores import (
 
 _BUCKET_MASK = (1 << 18) - 1
 _FREE = (1 << 63) - 1
-"""The stamp of a row that has no page."""
+"""The value in `_stamps`, in place of a last-use time, that marks a row as having no page."""
 _QUEUE_LENGTH = 1024
 _MAX_RANKED = 1 << 17
 _GRADE_NS = 1 << 53
-"""The priority that each grade adds to a page, equal to a hundred days of recency."""
+"""The eviction priority that one step of a page's grade (its quantized score) is worth. It equals
+about a hundred days of recency, so the last-use time only breaks ties between grades.
+"""
 _MAX_GRADES, _LRU_GRADES = (
     grades(np.zeros(NUM_AGE_BANDS)),
     grades(LRU_LOG_SCORES[AGE_BAND_EDGES[:-1]]),
@@ -63,9 +65,10 @@ class DiskIndex:
         self._now = self._num_rankings = 0
         self._free_rows = array("i")
         self._queue: list[tuple[int, int]] = []
-        """The stamps and rows of the next pages to evict, with the first at the end.
+        """The next pages to evict, as (last-use time, row) pairs. The last element is evicted
+        first.
 
-        An entry is skipped if its page has been used since, which shows in a different stamp.
+        An entry is skipped if its page has been used since, so that its last-use time differs.
         """
 
     def __contains__(self, key: str) -> bool:
@@ -75,7 +78,8 @@ class DiskIndex:
     def use(self, keys: Sequence[str], stamp: int) -> list[bool]:
         """Mark these shards as used, and return whether each one exists.
 
-        The first key gets `stamp`, and each later key one less, so a chain is evicted from its end.
+        The first key gets `stamp` as its last-use time, and each later key one nanosecond less, so
+        that a prompt's pages are evicted from its end.
         """
         found, bucket, stamps = [], self._buckets.item, self._stamps
         for i, key in enumerate(reversed(keys), stamp - len(keys) + 1):
@@ -89,7 +93,11 @@ class DiskIndex:
         return found[::-1]
 
     def add(self, key: str, size_bytes: int, stamp: int, is_new: bool = True) -> None:
-        """Add a shard that is not in the index. Its page keeps the latest stamp of its shards."""
+        """Add a shard that is not in the index, with the last-use time `stamp` in nanoseconds.
+
+        A page's last-use time is the latest of its shards'. `is_new` is False for a file that the
+        scan has found, whose page is then ranked by age alone.
+        """
         page = page_of(key)
         number = hash(page) & _BUCKET_MASK
         if (row := self._row(page)) is None:
@@ -113,7 +121,9 @@ class DiskIndex:
             self._queue.clear()
 
     def grade(self, keys: dict[int, str], scores: EvictionScores) -> None:
-        """Set the grades of some pages. `keys` maps a position in `scores` to a shard's name."""
+        """Set the eviction scores of some pages. `keys` maps a page's index in `scores` to the name
+        of one of its shards.
+        """
         self._now = max(self._now, scores.now)
         for i, key in keys.items():
             if (row := self._row(page_of(key))) is not None:
@@ -142,11 +152,15 @@ class DiskIndex:
         return sum(self._shards(self._row(page)).values())
 
     def page(self, row: int) -> tuple[list[str], int]:
-        """Return the shard names and the stamp of the page that is currently in this row."""
+        """Return the shard names and the last-use time of the page that is currently in this row of
+        the index's arrays.
+        """
         return list(self._shards(row)), self._stamps[row]
 
     def coldest(self, spared: Container[str]) -> list[str]:
-        """Return the shard names of the next page to evict that is not `spared`, or none."""
+        """Return the shard names of the next page to evict, skipping the pages named in `spared`.
+        The list is empty if no page can be evicted.
+        """
         while self._queue and self._stamps[self._queue[-1][1]] != self._queue[-1][0]:
             self._queue.pop()
         # A queue that covered much of the disk would be stale before it was used up.
@@ -169,7 +183,8 @@ class DiskIndex:
         return rows[np.argsort(-stamps[rows])]
 
     def _rank(self, length: int) -> list[tuple[int, int]]:
-        """Return about `length` of the pages with the lowest priority, in the form of `_queue`.
+        """Return about `length` of the pages with the lowest eviction priority, as (last-use time,
+        row) pairs. The page to evict first is at the end.
 
         A sample sets the threshold, which avoids sorting all the pages.
         """

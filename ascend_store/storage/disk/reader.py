@@ -10,7 +10,9 @@ from contextlib import suppress
 from ascend_store.core.backend import Item, Result
 
 _DIRECT_BYTES = 512 << 10
-"""Smaller files use the page cache, whose readahead gains more than its copy costs."""
+"""The smallest file that is read with O_DIRECT. Smaller files go through the kernel's page cache,
+whose readahead gains more than its extra copy costs.
+"""
 _BUFFER_BYTES = 4 << 20
 _ALIGNMENT = 4096
 
@@ -27,7 +29,9 @@ class DiskReader:
         self._can_be_direct = True
 
     def announce(self, descriptor: int, item: Item) -> None:
-        """Let the kernel start to read a small file. Announce several before reading the first."""
+        """Ask the kernel to start reading a file ahead, unless it will be read with O_DIRECT. Call
+        this for several files before reading the first, so that their I/O overlaps.
+        """
         if not self._is_direct(item):
             os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_WILLNEED)
 

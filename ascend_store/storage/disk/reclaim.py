@@ -1,4 +1,6 @@
-"""Takes space back from the disk tier, for the node's own small files."""
+"""Deletes pages from the disk tier when a full file system keeps the node from writing its own
+small files.
+"""
 
 import os
 from collections.abc import Callable
@@ -16,7 +18,8 @@ _NUM_ATTEMPTS = 14
 
 
 def with_room(write: Callable[[], T], target: Path, disk: Path | None) -> T:
-    """Call `write`, which writes in `target`. While it finds no space, delete stored pages.
+    """Call `write`, which writes to the path `target`, and return its result. While it fails for
+    lack of space, delete pages from the disk tier in the folder `disk`, and try again.
 
     The disk tier leaves some space free, but cannot foresee a quota or a lack of inodes. It treats
     a deleted file as a miss, so its process need not be told. That process may fill the space
@@ -39,7 +42,9 @@ def _is_same_file_system(target: Path, disk: Path) -> bool:
 
 
 def _delete_pages(disk: Path, wanted_bytes: int) -> int:
-    """Delete the least recently used files of one folder after another. Return the bytes freed."""
+    """Delete page files from the disk tier until `wanted_bytes` are freed, and return the bytes
+    freed. It empties one subfolder after another, each from its least recently used file.
+    """
     freed_bytes = 0
     for name in FAN_OUT:
         with suppress(OSError), os.scandir(disk / f"v{VERSION}" / name) as entries:

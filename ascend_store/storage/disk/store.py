@@ -167,7 +167,9 @@ class DiskBackend(LocalBackend):
             return [Result.OK if self._delete([key]) else Result.FAILED for key in keys]
 
     def _use(self, keys: list[str]) -> tuple[list[Result], int]:
-        """Mark these shards as used. Return whether each exists, and the first key's stamp."""
+        """Mark these shards as used. Return whether each exists, and the last-use time in
+        nanoseconds that the first key was given.
+        """
         if self._outage:
             raise StoreError(self._outage)
         scanning = self._scanning
@@ -186,7 +188,9 @@ class DiskBackend(LocalBackend):
             return self._index.use(keys, self._clock), self._clock
 
     def _check_file(self, key: str, stamp: int | None = None) -> Result:
-        """Look for a file that the scan has not reached. Record `stamp` in its mtime, if given."""
+        """Return whether a shard's file exists, by asking the file system. This is needed while the
+        scan is still rebuilding the index. If `stamp` is given, set the file's mtime to it.
+        """
         try:
             if not self._files.find(key):
                 return Result.MISSING
@@ -211,7 +215,9 @@ class DiskBackend(LocalBackend):
     # From here to `_run_upkeep`, the caller holds `_folder_lock`.
 
     def _holds_folder(self) -> bool:
-        """Return whether the folder is still locked. If not, have the upkeep thread reopen it."""
+        """Return whether this process still has the lock on the tier's folder. If the folder was
+        deleted or replaced, clear the index and have the upkeep thread reopen the folder.
+        """
         if self._files.is_lost():
             self._forget_all()
             self._wake.set()
@@ -367,14 +373,17 @@ class DiskBackend(LocalBackend):
                 self._index.add(key, cost, stamp, is_new=False)
 
     def _trim(self) -> None:
-        """Evict down to a lowered limit, one page at a time so that no call waits long."""
+        """Evict pages until the disk tier is within its size limit, which may be lower than before
+        a restart. The lock is released after each page, so that no other call waits long.
+        """
         while self._used_bytes > self._capacity_bytes:
             with self._folder_lock:
                 if self._files.is_lost() or not self._evict_to(self._used_bytes - 1):
                     return
 
     def _save_stamps(self) -> None:
-        """Write the changed stamps to the files' mtimes.
+        """Write the last-use time of each recently used page to its files' mtimes, so that the
+        eviction order survives a restart.
 
         The most recent go first, so that a crash leaves no chain's head older than its tail.
         """

@@ -31,19 +31,22 @@ from ascend_store.worker.tensor_layout import BlockView
 logger = logging.getLogger(__name__)
 
 _STREAMED_DEVICES = {"cuda": ("cuda", "CudaDevice"), "npu": ("npu", "NpuDevice")}
-"""The module and class for each torch device type. They need its libraries, so import lazily."""
+"""Maps a torch device type to the names of the module and the class that copy on it. The modules
+are imported on demand, because each needs its device's libraries.
+"""
 
 
 class Device(HostAllocator, Protocol):
     """Copies blocks between one rank's KV cache and host memory.
 
-    In `load` and `save`, `host_addresses` has a row for each block, with that block's address in
-    each of the plan's sources. When either returns or raises, no part of the copy is still running.
+    In `load` and `save`, `host_addresses[b, s]` is the host address of block `block_ids[b]` in the
+    shard `plan.sources[s]`. When either method returns or raises, no part of the copy is still
+    running.
     """
 
     @property
     def method(self) -> str:
-        """A few words for the operator on how this device copies."""
+        """A short description of how this device copies, which is shown to the operator."""
 
     def mark(self) -> Callable[[], None]:
         """Return a function that blocks until the device has finished the work queued so far.

@@ -19,43 +19,57 @@ from ascend_store.worker.copy_plan import CopyPlan
 
 
 class CoalescedCopy(NamedTuple):
-    """A *region*: one contiguous host range of a block. Staging holds it in the same order."""
+    """A *region*: a part of one KV block that is contiguous in host memory, and so can cross the
+    bus in one transfer. The device's staging buffer holds its bytes in the same order.
+    """
 
     source_id: int
     offset: int
     size_bytes: int
     rows: Addresses
-    """The kernel's table: the region's pieces in host order, cut to the kernel's row length.
+    """The table that the gather/scatter kernel reads. Each row is one contiguous byte range on the
+    device, no longer than the kernel can move at once. The rows are in host order.
 
     The four columns are the address in block 0, the stride from block to block, the offset in the
     region, and the size.
     """
     is_aligned: bool
-    """True if every number in `rows` is a multiple of 16."""
+    """Whether every address, stride, offset and size in `rows` is a multiple of 16 bytes."""
     is_sparse: bool
-    """True if over a quarter of the region is bytes that this rank skips, such as others' heads."""
+    """Whether more than a quarter of the region's bytes are not copied by this rank, for example
+    because they are other ranks' heads.
+    """
 
     def on_host(self, host_addresses: Addresses) -> Addresses:
-        """Return the region's host address for each block, from the addresses of its sources."""
+        """Return the host address at which this region starts, for each block. `host_addresses[b,
+        s]` is the address of block b in the plan's source s.
+        """
         return host_addresses[:, self.source_id] + self.offset
 
 
 class StagingBatch(NamedTuple):
-    """The part of a copy that fills the staging buffer once.
+    """As much of a copy as fits in the device's staging buffer at once.
 
-    Its positions count through the regions of all blocks, laid end to end.
+    A *position* is a byte offset into the data of all the copy's blocks, laid end to end.
     """
 
     rows: range
-    """The kernel rows to move. Row r of the n-th block has the number `n * rows_per_block + r`."""
+    """The rows of the kernel's table that this batch moves, numbered across all blocks. Row r of
+    the n-th block has the number `n * rows_per_block + r`.
+    """
     start: int
-    """The byte position that goes to the start of the staging buffer."""
+    """The offset of the batch's first byte within the data of all blocks, laid end to end. That
+    byte goes to the start of the staging buffer.
+    """
     transfers: list[list[int]]
-    """Each transfer's host address, offset in the staging buffer, and size."""
+    """The batch's host-device transfers, each as [host address, offset in the staging buffer,
+    size].
+    """
 
 
 def coalesce(plan: CopyPlan, is_load: bool, row_bytes: int) -> list[CoalescedCopy]:
-    """Group a plan's pieces into regions that are each one range on the host.
+    """Group the byte ranges that a plan copies for one block into regions, each of which is one
+    contiguous range of host memory. `row_bytes` is the most that the kernel moves as one row.
 
     A load's region may span bytes that it does not need. A save must write only its own bytes.
     """
@@ -68,7 +82,9 @@ def coalesce(plan: CopyPlan, is_load: bool, row_bytes: int) -> list[CoalescedCop
 
 
 def _region(plan: CopyPlan, pieces: Addresses, row_bytes: int) -> CoalescedCopy:
-    """Return the region that spans these pieces, each cut into rows of at most `row_bytes`."""
+    """Return the contiguous host region that spans the plan's byte ranges with the indices
+    `pieces`. For the kernel's table, each range is cut into rows of at most `row_bytes`.
+    """
     offset = int(plan.offsets[pieces[0]])
     piece_index, offsets_in_piece, sizes = cut_at_multiples(
         np.zeros_like(pieces), plan.sizes[pieces], row_bytes
@@ -95,7 +111,8 @@ def _region(plan: CopyPlan, pieces: Addresses, row_bytes: int) -> CoalescedCopy:
 def find_batches(
     region: CoalescedCopy, hosts: Addresses, buffer_bytes: int, is_one_allocation: bool = False
 ) -> Iterator[StagingBatch]:
-    """Divide the copy of one region of many blocks into batches that fit the staging buffer.
+    """Divide a copy into batches that each fit in the staging buffer. The copy moves the same
+    contiguous part (`region`) of each of many blocks.
 
         regions, end to end    |block 0|block 1|block 2|block 3|
         batches                |---------------|---------------|    here two blocks fit the buffer
@@ -145,7 +162,9 @@ def find_batches(
 def cut_at_multiples(
     starts: Addresses, sizes: Addresses, step: int
 ) -> tuple[Addresses, Addresses, Addresses]:
-    """Cut ranges at each multiple of `step`. Return each part's range index, start and size."""
+    """Cut the ranges given by `starts` and `sizes` at each multiple of `step`. Return three arrays
+    with an element for each resulting part: the index of its range, its start, and its size.
+    """
     ends, first_cells = starts + sizes, starts // step
     counts = (ends - 1) // step - first_cells + 1
     range_index = np.repeat(np.arange(len(starts)), counts)

@@ -14,7 +14,9 @@ from ascend_store.worker.devices.staged import BUFFER_BYTES, KernelTables, Stage
 
 
 class CudaDevice(StagedDevice):
-    """The `Device` for CUDA. It stages every copy, except for loads that skip much of a region."""
+    """The `Device` for NVIDIA GPUs. Copies pass through a staging buffer on the GPU, except for
+    loads that skip much of the host data, where the kernel reads host memory directly.
+    """
 
     method = "a Triton kernel and staging buffers"
 
@@ -56,7 +58,9 @@ class CudaDevice(StagedDevice):
                 self._read_in_place(tables, hosts)
 
     def _should_read_in_place(self, region: CoalescedCopy, hosts: Addresses) -> bool:
-        """Return whether a region is sparse, and in host memory that a kernel can read."""
+        """Return whether the kernel should read these blocks directly from host memory. That pays
+        if the rank skips much of their bytes, and works only if the memory is registered.
+        """
         if not region.is_sparse or not self._driver.kernels_reach_registered_memory:
             return False
         return bool(self._are_registered(hosts, region.size_bytes).all())

@@ -50,7 +50,9 @@ class CudaDriver:
         attribute = CU_DEVICE_ATTRIBUTE_CAN_USE_HOST_POINTER_FOR_REGISTERED_MEM
         self._call("cuDeviceGetAttribute", byref(value), attribute, device)
         self.kernels_reach_registered_memory = bool(value.value)
-        """Whether a kernel may read registered memory at the host's own addresses."""
+        """Whether a CUDA kernel can read registered (page-locked) host memory through the same
+        addresses that the CPU uses.
+        """
 
     def enter(self) -> None:
         """Make the GPU's context current on this thread, and relax the thread's capture mode."""

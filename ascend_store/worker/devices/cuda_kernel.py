@@ -25,7 +25,9 @@ _NUM_PROGRAMS = 32
 """The grid size: a quarter of an H100's SMs, which already copy many times faster than PCIe."""
 _NUM_WARPS = 8
 _ROWS_PER_TILE = {True: 64, False: 16}
-"""The tile height by `is_aligned`. An unaligned copy uses one register per byte, not per four."""
+"""How many rows one program of the kernel moves at a time, for aligned (True) and unaligned (False)
+copies. An unaligned copy takes fewer, as it needs a register for each byte.
+"""
 
 
 @triton.jit(  # type: ignore[untyped-decorator]
@@ -80,7 +82,8 @@ def launch(
     is_aligned: bool,
     kernel: Any = move_rows,
 ) -> None:
-    """Queue the kernel on the current stream, for the items in `span`.
+    """Queue the gather/scatter kernel on the current stream. It moves the rows in `span`, which
+    numbers the rows of all blocks end to end.
 
     `rows` and `blocks` are the device addresses of the two tables that the module describes.
     `is_aligned` promises that every address, stride and size is a multiple of 16.

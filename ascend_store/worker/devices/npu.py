@@ -29,15 +29,21 @@ from ascend_store.worker.devices.streamed import DriverError
 logger = logging.getLogger(__name__)
 
 _ROW_BYTES = 32 << 10
-"""The kernel's longest row: one head's K or V for 128 tokens. A staging buffer holds 512."""
+"""The most bytes that one program of the NPU kernel moves: one head's K or V for 128 tokens. A
+staging buffer holds 512 such rows.
+"""
 _SMALL_PIECE_BYTES = 16 << 10
 _MIN_TRANSFER_BYTES = 4 << 20
-"""A block up to this size is bounced if it would straddle two registered pieces of memory."""
+"""A block up to this size is copied through a bounce buffer if it straddles two separately
+registered pieces of host memory, since its transfer would otherwise have to be cut in two.
+"""
 _MAX_THREADS = 4
 
 
 class _BounceBatch(NamedTuple):
-    """The blocks that fill a bounce buffer once."""
+    """As many blocks as fit at once in a bounce buffer, which is registered host memory through
+    which the CPU copies blocks that cannot cross the bus directly.
+    """
 
     tables: KernelTables
     host_addresses: Addresses
@@ -113,7 +119,9 @@ class NpuDevice(StagedDevice):
             super().unregister_host(address)
 
     def _is_one_allocation(self, addresses: Addresses) -> bool:
-        """Return whether all of these lie in the memory from one call of `allocate_host`."""
+        """Return whether all of these addresses lie in the memory from one call of
+        `allocate_host`.
+        """
         lowest, highest = int(addresses.min()), int(addresses.max())
         return any(lowest in each and highest in each for each in self._host_allocations)
 
@@ -165,7 +173,9 @@ class NpuDevice(StagedDevice):
             )
 
     def _needs_bounce(self, plan: CopyPlan, host_addresses: Addresses, is_load: bool) -> np.ndarray:
-        """Return for each block whether it must pass through a bounce buffer."""
+        """Return, for each block, whether the CPU must copy it through a bounce buffer, because it
+        cannot cross the bus efficiently from or to the pool's own memory.
+        """
         if is_load and self._needs_reordering(plan):
             return np.ones(len(host_addresses), bool)
         bounces = np.zeros(len(host_addresses), bool)
@@ -180,7 +190,8 @@ class NpuDevice(StagedDevice):
         return bounces
 
     def _needs_reordering(self, plan: CopyPlan) -> bool:
-        """Return whether the CPU should pick this rank's bytes out of another layout's page.
+        """Return whether a load should have the CPU first gather this rank's bytes into a bounce
+        buffer. That can pay for a page that was saved at another TP size.
 
         Such a page may consist mostly of other ranks' heads, which should not cross the bus. Its
         pieces may also be as small as one head of one token, and the kernel pays for each.
@@ -191,7 +202,9 @@ class NpuDevice(StagedDevice):
         return any(region.is_sparse for region, _ in self._regions_of(plan, is_load=True))
 
     def _packed_plan(self, plan: CopyPlan) -> CopyPlan:
-        """Return the cached plan between the device and a bounce buffer. See `_pack`."""
+        """Return the variant of `plan` whose host side is a bounce buffer, in which a block's bytes
+        lie end to end. The result is cached.
+        """
         if (packed := self._packed_plans.get(plan)) is None:
             packed = self._packed_plans[plan] = _pack(plan)
         return packed
@@ -255,7 +268,9 @@ class NpuDevice(StagedDevice):
                 copy_on_cpu(number)
 
     def _bounce_buffers_for(self, plan: CopyPlan, is_load: bool) -> list[int]:
-        """Return the addresses of two buffers, each of which holds at least one block."""
+        """Return the addresses of the two bounce buffers for loads or for saves. They are allocated
+        or enlarged if necessary, so that each holds at least one block of `plan`.
+        """
         size_bytes = max(staged.BUFFER_BYTES, int(plan.sizes.sum()))
         buffers = self._bounce_buffers.get(is_load)
         if buffers is None or buffers.shape[1] < size_bytes:

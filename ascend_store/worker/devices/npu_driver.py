@@ -46,7 +46,9 @@ class NpuDriver:
             exchange(byref(c_int(ACL_MODEL_RI_CAPTURE_MODE_RELAXED)))
 
     def allocate_host(self, size_bytes: int) -> int:
-        """Return the address of page-aligned, page-locked memory. CANN aligns to only 64 bytes."""
+        """Allocate page-locked host memory, and return its address rounded up to an OS page. CANN
+        itself aligns the memory to only 64 bytes.
+        """
         start = c_void_p()
         self._call("aclrtMallocHost", byref(start), size_bytes + mmap.PAGESIZE)
         assert start.value is not None

@@ -58,11 +58,11 @@ def launch(
     is_load: bool,
     kernel: Any = move_npu_rows,
 ) -> None:
-    """Queue the kernel on the current stream, for the rows in `span`.
+    """Queue the gather/scatter kernel on the current stream, for the table rows in `span`.
 
-    `rows` is a region's table. `blocks` has each block's id and the position of its region; adding
-    `shift` to a position gives an address in the staging buffer. `span` counts through all blocks'
-    rows, end to end.
+    `rows` is a `CoalescedCopy.rows` table. `blocks` has each block's id and the byte position of
+    that block's data, and adding `shift` to a position gives an address in the staging buffer.
+    `span` numbers the rows of all blocks end to end.
     """
     for first in span[::_MAX_PROGRAMS]:
         grid = (min(_MAX_PROGRAMS, span.stop - first),)

@@ -14,7 +14,9 @@ from ascend_store.worker.devices.host_memory import map_host_memory
 from ascend_store.worker.tensor_layout import BlockView
 
 _STAGING_BYTES = 16 << 20
-"""The size of one batch. It is small, because the engine leaves little device memory free."""
+"""The most bytes of blocks that the portable device copies at a time. It is small, because the
+engine leaves little device memory free.
+"""
 
 
 class PortableDevice:
@@ -96,5 +98,7 @@ class PortableDevice:
 
 
 def _staging_places(staging: torch.Tensor, plan: CopyPlan) -> Places:
-    """Return the address of each of the plan's pieces in a tensor that has a row per block."""
+    """Return the address of each byte range that `plan` copies, within a host staging tensor that
+    has one row for each block.
+    """
     return Places.at(plan.starts, staging.data_ptr() + np.arange(len(staging)) * staging.shape[1])

@@ -35,21 +35,27 @@ class CopyStream(NamedTuple):
 
 
 class UploadedCopy(NamedTuple):
-    """A region, together with the copy of its row table that the kernel reads."""
+    """A `CoalescedCopy` (a part of a block that is contiguous on the host), together with its table
+    of byte ranges, uploaded to the device for the kernel to read.
+    """
 
     region: CoalescedCopy
     rows: torch.Tensor
-    """`region.rows`, on the device."""
+    """A copy of the table `region.rows` in device memory."""
 
 
 class KernelTables(NamedTuple):
-    """The tables that a kernel needs to move one region of some blocks."""
+    """The tables that the gather/scatter kernel reads in order to move the same contiguous host
+    range (`region`) of each of several blocks.
+    """
 
     region: CoalescedCopy
     rows: torch.Tensor
-    """`region.rows`, on the device."""
+    """A copy of the table `region.rows` in device memory."""
     blocks: torch.Tensor
-    """A device tensor with each block's id and the position of its region."""
+    """A device tensor with a row for each block: its id, and the byte position of its data. Adding
+    a launch's `shift` to the position gives the address that the kernel reads or writes.
+    """
     blocks_on_host: Addresses
 
 
@@ -125,7 +131,10 @@ class StagedDevice(StreamedDevice):
         )
 
     def _regions_of(self, plan: CopyPlan, is_load: bool) -> list[UploadedCopy]:
-        """Return a plan's regions. Their row tables are uploaded once, and cached with the plan."""
+        """Return the parts of a block that are contiguous on the host under this plan, each with
+        its kernel table on the device. The tables are uploaded once, and cached while the plan
+        lives.
+        """
         if (regions := self._regions[is_load].get(plan)) is None:
             found = coalesce(plan, is_load, self._row_bytes)
             regions = [UploadedCopy(region, self._upload(region.rows)) for region in found]
@@ -137,8 +146,9 @@ class StagedDevice(StreamedDevice):
     ) -> list[KernelTables]:
         """Send the block tables for all parts of one copy to the device, in a single transfer.
 
-        A part is a region, block ids, and the addresses at which the kernel finds each block's
-        region. Without addresses the regions lie end to end, as `_stage` needs them.
+        Each element of `parts` is a region (a part of a block that is contiguous on the host), the
+        block ids, and the address at which the kernel finds each block's region. If the addresses
+        are None, the regions lie end to end, as `_stage` needs them.
         """
         regions, tables = [], []
         for uploaded, block_ids, positions in parts:
@@ -169,7 +179,9 @@ class StagedDevice(StreamedDevice):
         copy_streams: Iterator[CopyStream],
         is_one_allocation: bool = False,
     ) -> None:
-        """Queue the kernels and transfers that move a region of some blocks from or to `hosts`."""
+        """Queue the kernels and transfers that copy one contiguous part of each block between the
+        KV cache and the host addresses `hosts`, through the staging buffers.
+        """
         for batch in find_batches(tables.region, hosts, BUFFER_BYTES, is_one_allocation):
             stream, buffer = next(copy_streams)
             with self._runtime.stream(stream):
@@ -182,13 +194,17 @@ class StagedDevice(StreamedDevice):
 
     @abstractmethod
     def _move_rows(self, tables: KernelTables, span: range, shift: int, is_load: bool) -> None:
-        """Queue the kernel on the current stream. `span` counts all blocks' rows, end to end.
+        """Queue the gather/scatter kernel on the current stream. It moves the rows of `tables.rows`
+        that are in `span`, which numbers the rows of all blocks end to end.
 
-        The rows move between the cache and each block's position plus `shift`.
+        Each row is copied between the KV cache and the address that is its block's position in
+        `tables.blocks`, plus the row's offset, plus `shift`.
         """
 
     @abstractmethod
     def _transfer(
         self, host: int, device: int, size_bytes: int, is_load: bool, stream: Any
     ) -> None:
-        """Queue one copy over the bus."""
+        """Queue one copy of `size_bytes` between the addresses `host` and `device` on `stream`. A
+        load copies to the device, and a save copies to the host.
+        """

@@ -39,7 +39,9 @@ class StreamedDevice(ABC):
         self._copy_locks = {is_load: threading.Lock() for is_load in (True, False)}
         self._has_warned = False
         self._registered = np.zeros((2, 1), np.int64)
-        """The sorted starts and ends of the registered ranges. Writers replace the whole array."""
+        """The host ranges that are registered with the device, sorted by address. Row 0 has their
+        starts and row 1 their ends. Writers replace the whole array, so readers need no lock.
+        """
         self._registered_lock = threading.Lock()
 
     @property
@@ -148,10 +150,10 @@ class StreamedDevice(ABC):
     def _queue(
         self, plan: CopyPlan, block_ids: Addresses, host_addresses: Addresses, is_load: bool
     ) -> None:
-        """Queue a copy without waiting for it.
+        """Queue a load or a save of these blocks on the device's streams, without waiting for it.
 
-        The first stream of its direction is current, and no other thread is using that direction's
-        streams.
+        When this is called, the first of the load streams (or of the save streams) is current, and
+        no other thread is using those streams.
         """
 
     @abstractmethod

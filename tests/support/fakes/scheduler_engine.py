@@ -97,7 +97,7 @@ class FakeBlocks:
         self.num_blocks = num_blocks
         self.holds: Counter[int] = Counter()
 
-    def hold(self, block_ids: Sequence[int]):
+    def ref(self, block_ids: Sequence[int]):
         self.holds.update(block_ids)
         return lambda: self.holds.subtract(block_ids)
 

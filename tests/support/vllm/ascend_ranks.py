@@ -104,7 +104,7 @@ class Ranks:
         self.caches.append(caches)
         self.memory.append(memory)
 
-    def hold(self, block_ids):
+    def ref(self, block_ids):
         return lambda: None
 
     def ask(self, tables):

@@ -81,7 +81,7 @@ def test_a_load_leaves_out_the_blocks_on_either_side_of_the_hit():
     def table(group, start, stop):
         return [100 * (group + 1) + i for i in range(start, stop)]
 
-    checkpoint, pages = chain.load_runs(Hit(position=288, reach=512), 240, table, LookupResult())
+    checkpoint, pages = chain.load_copies(Hit(position=288, reach=512), 240, table, LookupResult())
     assert checkpoint.block_ids[1] == [-1, 215, 216, 217]
     assert pages.keys == chain.keys(chain.scope.prefix, 128, 384, 128)
     assert pages.block_ids[0] == [

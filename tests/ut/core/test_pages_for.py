@@ -101,5 +101,5 @@ def test_a_packed_chain_names_the_same_pages_as_the_engine(hits):
         asked = shards.layout_entry, hit.position + 1
         assert outside.lookup_request(*asked) == own.lookup_request(*asked)
         for span in pages_for(spec, hit.position):
-            expected = own.span_run(span, placeholder_blocks).pages(0)
+            expected = own.span_copy(span, placeholder_blocks).pages(0)
             assert outside.page_run(span, shards.layout_entry.layout) == expected

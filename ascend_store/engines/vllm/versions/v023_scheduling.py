@@ -29,7 +29,7 @@ class Vllm023Scheduling:
 
         An idle engine would otherwise never send its last saves, nor free their blocks.
         """
-        return call(*args, **kwargs) or self._connector.store.jobs.num_held_blocks > 0
+        return call(*args, **kwargs) or self._connector.store.jobs.num_referenced_blocks > 0
 
     def _schedule(self, call: Call, *args: object, **kwargs: object) -> object:
         """Move skipped requests that hold no blocks back to the ordinary queue, and run the pass.

@@ -5,7 +5,7 @@ from ascend_store.core.reasons import Reason
 from ascend_store.scheduler.pending_lookup import PendingLookup
 
 Misses = tuple[tuple[Reason, int], ...]
-"""Pairs of a reason and a number of tokens, in the order of the prompt."""
+"""A request's missed tokens, as (reason, number of tokens) pairs in the order of the prompt."""
 
 
 def all_missed(reason: Reason, num_tokens: int) -> Misses:
@@ -13,27 +13,34 @@ def all_missed(reason: Reason, num_tokens: int) -> Misses:
 
 
 def beyond_hit(lookup: PendingLookup, hit: Hit, start: int, cause: Reason | None) -> Misses:
-    """Return the misses from token `start` on. `cause` is why pages are absent, if it is known."""
+    """Split the tokens that the engine must compute, from token `start` on, by miss reason.
+
+    First are the tokens that were stored but too slow to fetch, then those that had prefix pages
+    but no checkpoint, and then those without pages. `cause`, if given, replaces the last two
+    reasons.
+    """
     spec, result = lookup.chain.spec, lookup.result
     longest, hit = spec.longest_hit(lookup.num_tokens), lookup.declined or hit
     stored = max(hit.position, start)
-    has_pages = min(max(hit.reach, stored), longest) if spec.has_prefix else stored
+    pages_end = min(max(hit.reach, stored), longest) if spec.has_prefix else stored
     cause = (result.error if result else None) or cause
     return _without_empty(
         (Reason.TOO_SLOW, stored - start),
-        (cause or Reason.NO_CHECKPOINT, has_pages - stored),
-        (cause or _why_absent(lookup), longest - has_pages),
+        (cause or Reason.NO_CHECKPOINT, pages_end - stored),
+        (cause or _why_absent(lookup), longest - pages_end),
     )
 
 
 def replace_after(misses: Misses, num_tokens: int, reason: Reason) -> Misses:
-    """Return these misses with `reason` for all but their first `num_tokens` tokens."""
-    kept, left = [], max(0, num_tokens)
+    """Return a copy of `misses` in which the first `num_tokens` tokens have their original reasons,
+    and all later tokens have `reason`.
+    """
+    leading, left = [], max(0, num_tokens)
     for cause, count in misses:
-        kept.append((cause, min(count, left)))
-        left -= kept[-1][1]
-    num_replaced = sum(count for _, count in misses) - sum(count for _, count in kept)
-    return _without_empty(*kept, (reason, num_replaced))
+        leading.append((cause, min(count, left)))
+        left -= leading[-1][1]
+    num_replaced = sum(count for _, count in misses) - sum(count for _, count in leading)
+    return _without_empty(*leading, (reason, num_replaced))
 
 
 def _why_absent(lookup: PendingLookup) -> Reason:
