@@ -22,7 +22,8 @@ Addresses = NDArray[np.int64]
 
 
 class Places(NamedTuple):
-    """The addresses on one side of a copy, as rows (such as blocks) that have the same pieces.
+    """The source or the target addresses of a copy. They form a table with a row for each block and
+    the same contiguous byte ranges (*pieces*) in every row.
 
     Piece j of row i is at `bases[i, columns[j]] + offsets[j]`. This compact form matters because a
     piece can be as small as one head of one token. Listing every address would then take a quarter
@@ -35,7 +36,7 @@ class Places(NamedTuple):
 
     @classmethod
     def at(cls, offsets: Addresses, bases: Addresses | int = 0) -> "Places":
-        """Return places in which all pieces of a row share one base address."""
+        """Return the addresses for which piece j of row i is at `bases[i] + offsets[j]`."""
         return cls(np.reshape(bases, (-1, 1)), np.zeros(len(offsets), np.int64), offsets)
 
     def addresses(self) -> Addresses:

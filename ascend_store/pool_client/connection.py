@@ -14,7 +14,7 @@ from ascend_store.protocol import reply_checks, wire
 _decoder: msgspec.msgpack.Decoder[wire.Reply] = msgspec.msgpack.Decoder(wire.Reply)
 _MAX_REMOVED_BYTES = 16 << 20
 _OVERDUE_S = 0.01
-"""The time within which a healthy node replies or sends `InProgress`."""
+"""A healthy node replies to a request, or sends `InProgress`, within this many seconds."""
 _open: "weakref.WeakSet[Connection]" = weakref.WeakSet()
 
 
@@ -38,19 +38,24 @@ class Connection:
         self.refusal = ""
         self.ready_bytes = 0
         self.mode = Mode.ON
-        """The latest mode from the node. A reply that is read late may have an older one."""
+        """The engine's mode (on, save-only or off) in the node's latest message. It overrides the
+        mode in a reply that the caller collects later.
+        """
         self.control_update: wire.ControlUpdate | None = None
         self.removed: bytearray | None = bytearray()
-        """The keys of removed pages, or None if any page may have been removed.
+        """The packed keys of the pages that the node has reported as removed, or None if any page
+        may have been removed.
 
-        Whoever reads this or `control_update` resets it.
+        The code that consumes this attribute must reset it. The same goes for `control_update`.
         """
         self.delivered: list[tuple[str, Reason | None]] = []
         self._timeout_s = timeout_s
         self._unanswered: PendingCalls[wire.Request] = PendingCalls(runtime.request_ids)
         self._answers: dict[int, wire.Reply] = {}
         self._imminent: dict[int, float] = {}
-        """The send time of each request whose reply is expected within `_OVERDUE_S`."""
+        """Maps the id of each request whose reply is expected within `_OVERDUE_S` to its send
+        time.
+        """
         self._last_progress = 0.0
         _open.add(self)
         self.forget(self.send_request(wire.Hello(maps_memory=maps_memory)))
@@ -88,7 +93,8 @@ class Connection:
         return request.id
 
     def reply_to(self, request_id: int) -> wire.Reply | None:
-        """Return the reply, or None if it may still come. Raise `PoolError` if not.
+        """Return the reply to a request, or None if it may still arrive. Raise `PoolError` if there
+        is no reply and the node is down or late.
 
         The reply is kept until `forget`.
         """
@@ -97,7 +103,8 @@ class Connection:
         return self._answers.get(request_id)
 
     def is_slow(self, request_id: int) -> bool:
-        """Return whether the reply is not expected at once.
+        """Return whether the reply to this request is likely to take a while, so that the caller
+        should not block for it.
 
         That is so if the node has sent `InProgress`, or if an earlier reply was overdue when the
         request was sent.
@@ -105,7 +112,7 @@ class Connection:
         return request_id not in self._imminent
 
     def forget(self, request_id: int) -> None:
-        """Drop a request's reply, whether it has come or not."""
+        """Stop tracking a request, and discard its reply, whether or not that has arrived."""
         self._answers.pop(request_id, None)
         self._unanswered.cancel(request_id)
 

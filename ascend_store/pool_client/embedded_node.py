@@ -18,12 +18,16 @@ START_TIMEOUT_S = 10.0
 
 
 def is_allowed(settings: Settings) -> bool:
-    """Return whether an engine may start a node. It may not replace `ascend-store serve`."""
+    """Return whether an engine may start an embedded node. It may not if `autostart` is off, or if
+    the socket directory belongs to a node that was started with `ascend-store serve`.
+    """
     return settings.autostart and not (settings.dir / socket_dir.SERVED_MARK).exists()
 
 
 def check(settings: Settings) -> None:
-    """Raise for bad settings here, since the node could only write the error to its log."""
+    """Validate a node's settings before the node is launched, and raise if they are bad. The node
+    itself could report the error only in its own log.
+    """
     socket_dir.prepare(settings.dir)
     host_memory.capacity(settings.memory)
     checked_drivers(settings)

@@ -31,15 +31,18 @@ class HostRange(Protocol):
 
 
 class HostRegistration:
-    """Registers a region piece by piece, until all is registered or the device refuses."""
+    """Registers (page-locks) a region of host memory with a device, piece by piece on a background
+    thread, until the whole region is registered or the device refuses a piece.
+    """
 
     def __init__(
         self, region: HostRange, device: HostRegistrar, ready_bytes: Callable[[], int]
     ) -> None:
         """Start the background thread.
 
-        Registering touches the memory, so it stays within `ready_bytes()`. The node has touched
-        that part first, which charges the memory to the node and not to the engine.
+        `ready_bytes()` returns how many leading bytes of the region the node has faulted in. Only
+        those are registered, because the first process to touch memory is charged for it, and that
+        should be the node rather than the engine.
         """
         self.is_complete = False
         self._region = region
@@ -80,6 +83,8 @@ class HostRegistration:
 
 
 def _touch(address: int, size_bytes: int) -> None:
-    """Take the page faults outside the driver's lock. This only reads, as copies may be running."""
+    """Read one byte of each OS page in this range, so that the page faults happen before the driver
+    takes its lock to register the range. Nothing is written, as copies may be running.
+    """
     memory = np.ctypeslib.as_array((ctypes.c_uint8 * size_bytes).from_address(address))
     memory[:: mmap.PAGESIZE].max()

@@ -28,10 +28,14 @@ logger = logging.getLogger(__name__)
 
 RETRY_AFTER_REFUSAL_S = 5.0
 NODE_SHARE_OF_TIMEOUT = 0.8
-"""The node's share of a timeout. The node times out first, since it knows which tier is late."""
+"""The fraction of a client's timeout for which the node may wait for the lower tiers. The node thus
+times out first, and can report which tier was late.
+"""
 _NO_BACKEND = "has no backend, and this engine needs one, since "
 _NO_RESERVATION = 0
-"""The ticket of a reservation under direct transfer. No message has this id."""
+"""The placeholder ticket that `reserve` returns under direct transfer, where nothing can be
+reserved. No real request has this id.
+"""
 _NO_NOTIFICATIONS = Notifications()
 
 
@@ -51,7 +55,9 @@ class NodeLookupClient:
     def __init__(
         self, settings: Settings, engine: str = "", runtime: ClientRuntime = SYSTEM_RUNTIME
     ) -> None:
-        """Create the client. `engine` is the name that the ranks give `open_transfer_client`."""
+        """Create the client, without connecting. `engine` must be the id that the engine's ranks
+        pass to `open_transfer_client`.
+        """
         self._settings, self._engine = settings, engine
         self._runtime, self._clock = runtime, runtime.clock
         self._direct = direct_driver(settings)
@@ -70,7 +76,9 @@ class NodeLookupClient:
         self._caught_up_with: Connection | None = None
         self._catch_up_ticket: int | None = None
         self._unread_control: tuple[str, int, Mode] | None = None
-        """The latest epoch and mode, kept for `take_notifications` even if the node has exited."""
+        """The latest (namespace id, epoch, mode) that `take_notifications` has not returned yet. It
+        is stored here so that it outlasts the connection.
+        """
 
     def describe(
         self,
@@ -100,12 +108,15 @@ class NodeLookupClient:
             before.channel.send(self._description)
 
     def attach(self) -> None:
-        """Reconnect if need be. An idle engine would otherwise be unknown to a restarted node."""
+        """Connect to the node if there is no connection. An idle engine calls this, since a
+        restarted node would otherwise not know of the engine.
+        """
         with suppress(PoolError):
             self._healthy_connection()
 
     def has_caught_up(self, wait_s: float) -> bool:
-        """Return whether `take_notifications` has every invalidation that the node has completed.
+        """Return whether this client has received every invalidation that the node has completed,
+        so that `take_notifications` will report them.
 
         After connecting, describing a namespace, or finding the socket full, that is False until
         the node has answered once more. It is True when there is no node. Raises `PoolError`, once,

@@ -18,7 +18,8 @@ logger = logging.getLogger(__name__)
 _TIERS = (Tier.DISK, Tier.BACKEND)
 _REPLY_TIMEOUT_S = 2.0
 _NODE_STARTUP_S = 5.0
-"""An engine waits for the tiers only while the node's uptime is below this.
+"""A starting engine waits for the node's lower tiers to connect only if the node has run for less
+than this long.
 
 A backend that never answers therefore does not delay the engines that start later.
 """
@@ -43,7 +44,9 @@ def check_node(settings: Settings, num_local_ranks: int) -> None:
 
 
 def warn_of_no_effect(settings: Settings, setting: str, started: str) -> None:
-    """Warn that the running node ignores a setting. `started` is a phrase like "without one"."""
+    """Warn that a setting has no effect, because the node was already running. `started` completes
+    the phrase "the node was started ...", for example "without one".
+    """
     logger.warning(
         "the setting %s has no effect: the node in %s was started %s. "
         "To change that, stop it with `ascend-store stop`",

@@ -28,19 +28,25 @@ from ascend_store.utils.backoff import Backoff
 logger = logging.getLogger(__name__)
 
 _WRITE_BYTES = 256 << 20
-"""The size of a write lease. The node must be able to fault it in well within the timeout."""
+"""The approximate limit on the size of one write lease. The node must be able to fault in that much
+memory well within the transfer timeout.
+"""
 _REGISTERED_WRITE_BYTES = 1 << 30
-"""The size of a write lease once all the memory is registered.
+"""The larger limit on the size of a write lease that applies once all of the node's memory is
+registered (page-locked) with the device.
 
 All of it is faulted in by then, and copies are so fast that the pause between leases matters.
 """
 _MIN_RESTART_DELAY_S = 5.0
 _MAX_RESTART_DELAY_S = 300.0
-"""The backoff after a node fails to start. Each attempt stalls saves, which tie up KV blocks."""
+"""The longest backoff between attempts to start an embedded node. It is long because each attempt
+stalls saves, and stalled saves keep the engine's KV blocks referenced.
+"""
 
 
 class _Attachment:
-    """A connection, the mapping of the node's memory, and the thread that reads and cleans up.
+    """A worker's link to one node: the connection, the mapping of the node's shared memory, and a
+    thread that reads the node's messages and releases everything at the end.
 
     The node reuses a lease's memory as soon as the socket closes. So however the attachment ends,
     the socket stays open and the memory stays mapped until the last copy has ended.
@@ -179,7 +185,9 @@ class _Attachment:
 
 
 class NodeTransferClient:
-    """A `TransferClient` that attaches to the node on demand, and starts one if it may."""
+    """The `TransferClient` that leases pages in the node's shared memory. It connects on demand,
+    and starts an embedded node if none is running and the settings allow it.
+    """
 
     def __init__(
         self, settings: Settings, num_local_ranks: int = 1, runtime: ClientRuntime = SYSTEM_RUNTIME
@@ -194,7 +202,9 @@ class NodeTransferClient:
         self._is_listener_untrusted = False
 
     def start(self) -> None:
-        """Raise for bad settings, and attach, so that the first request finds the node ready."""
+        """Connect to the node, starting one if necessary, so that the first request finds it ready.
+        Raise if a node must be started and its settings are bad.
+        """
         if self._connect() is None and embedded_node.is_allowed(self._settings):
             embedded_node.check(self._settings)
         with suppress(PoolError):
@@ -234,7 +244,7 @@ class NodeTransferClient:
             attachment.close()
 
     def _attach(self, start_timeout_s: float) -> _Attachment:
-        """Return a live attachment, or raise `PoolError`.
+        """Return the connection to the node and the mapping of its memory, or raise `PoolError`.
 
         If no node runs and `start_timeout_s` is not 0, this may start a node and wait that long.
         """
@@ -260,7 +270,9 @@ class NodeTransferClient:
         raise PoolError(Reason.NODE_DOWN)
 
     def _connect(self) -> _Attachment | None:
-        """Return a live attachment, connecting if need be, or None if no node can be reached."""
+        """Return the connection to the node and the mapping of its memory, connecting if necessary.
+        Return None if no node can be reached.
+        """
         with self._lock:
             if self._attachment is not None and self._attachment.ended:
                 if self._attachment.refused:

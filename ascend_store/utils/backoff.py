@@ -22,11 +22,15 @@ class Backoff:
         return now >= self.retry_at
 
     def postpone(self, now: float) -> None:
-        """Put the next attempt one delay after `now`, and leave the delay as it is."""
+        """Schedule the next attempt for the current delay after `now`, without doubling the
+        delay.
+        """
         self.retry_at = now + self._delay_s
 
     def record_failure(self, now: float) -> None:
-        """Put the next attempt one delay after `now`, and double the delay for the next failure."""
+        """Schedule the next attempt for the current delay after `now`, and then double the
+        delay.
+        """
         self.postpone(now)
         self._delay_s = min(2 * self._delay_s, self._max_s)
 

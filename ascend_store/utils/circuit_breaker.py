@@ -8,7 +8,9 @@ from ascend_store.utils.outage_log import OutageLog
 _MIN_DELAY_S = 0.25
 _MAX_DELAY_S = 4.0
 _STABLE_S = 30.0
-"""A service that stays up this long has recovered. One that flaps keeps its long delay."""
+"""A service must stay up this long for its retry backoff to be reset. A service that flaps
+therefore keeps its long delay between probes.
+"""
 
 
 class CircuitBreaker:

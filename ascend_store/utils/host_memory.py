@@ -19,7 +19,7 @@ _V2 = ("", "memory.max", "memory.current", "inactive_file")
 
 
 def capacity(memory: int | None) -> int:
-    """Return the size for a node that starts now, given the setting `memory`.
+    """Return the size in bytes of a new node's memory tier, given the setting `memory`.
 
     The default is a quarter of the free memory. Raise `SettingsError` if too little is free.
     """

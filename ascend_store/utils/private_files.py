@@ -90,7 +90,9 @@ class Lock:
         self._descriptor: int | None = None
 
     def is_held(self) -> bool:
-        """Return whether this process has locked what is at the path now."""
+        """Return whether this process holds the lock on the file or folder that is currently at the
+        path. That is false once the locked one has been deleted or replaced.
+        """
         if self._descriptor is None:
             return False
         try:
@@ -103,7 +105,9 @@ class Lock:
             raise
 
     def acquire(self) -> bool:
-        """Lock what is at the path now. Return False at once if another process holds it."""
+        """Lock the file or folder that is currently at the path. Return False, without waiting, if
+        another process holds the lock.
+        """
         if self.is_held():
             return True
         self.release()

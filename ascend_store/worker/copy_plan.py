@@ -24,18 +24,23 @@ from ascend_store.worker.tensor_layout import BlockRows, BlockView
 
 
 class CopySource(NamedTuple):
-    """One section of one shard: a range of host memory that holds one group's blocks."""
+    """Describes the contiguous range of host memory in which one shard holds one group's blocks. A
+    load reads from this range, and a save writes to it.
+    """
 
     column: int
     """The index of the shard among the shards that this rank copies."""
     preceding_sections: tuple[tuple[int, int], ...]
-    """The group and the bytes per block of each earlier section in the shard."""
+    """A (group, bytes per block) pair for each group whose blocks precede this range in the
+    shard.
+    """
     block_bytes: int
 
 
 @dataclass(frozen=True, eq=False)
 class CopyPlan:
-    """The pieces of one block of a group, each contiguous on the device and on the host.
+    """Lists the byte ranges (*pieces*) to copy for one KV block of one group of layers. Each piece
+    is contiguous both on the device and in host memory.
 
     On the device, piece j of block b is at `addresses[j] + b * block_strides[j]`. On the host, it
     is `offsets[j]` bytes into that block's range in source `source_ids[j]`. A plan is immutable and
@@ -45,7 +50,8 @@ class CopyPlan:
     group: int
     sources: tuple[CopySource, ...]
     starts: Addresses
-    """Each piece's offset in the block, with the group's views laid end to end. It ascends.
+    """Each piece's byte offset within the block, as if the block's bytes from all of the group's
+    tensors were laid end to end. The offsets ascend.
 
     The pieces of a load cover the whole block.
     """
@@ -61,7 +67,9 @@ class CopyPlan:
         return Places(block_ids[:, None] * strides, columns, self.addresses)
 
     def on_host(self, host_addresses: Addresses) -> Places:
-        """Return the host address of every piece, given each block's address in each source."""
+        """Return the host address of every piece of some blocks. `host_addresses[b, s]` is the
+        address at which block b starts in `sources[s]`.
+        """
         return Places(host_addresses, self.source_ids, self.offsets)
 
     @cached_property
@@ -76,7 +84,12 @@ def build_copy_plan(
     shards: Sequence[int],
     is_load: bool,
 ) -> CopyPlan | None:
-    """Return the plan for one group's blocks, or None if these shards have none of it."""
+    """Return the plan that copies a block of one group between this rank's tensors and a page's
+    `shards`. Return None if those shards hold none of the group's layers.
+
+    `layers` maps each layer's name to this rank's part of it and its tensors. `layer_ranges` is the
+    layout in which the page is stored.
+    """
     # Find each layer in the stored page: the number of shards that divide it, the first of those
     # shards, its section, and its offset and size within one block of that section.
     stored_layers, first_shard = {}, 0
@@ -126,9 +139,11 @@ def build_copy_plan(
 def _overlaps(
     rows: BlockRows, layer: LayerPart, num_parts: int
 ) -> Iterator[tuple[int, int, int, int]]:
-    """Yield the ranges of one row that this rank shares with each part of the writer.
+    """Yield the byte ranges of one row of a block that this rank has in common with each stored
+    part, when the engine that saved the page split the layer's heads into `num_parts` parts.
 
-    Each is the writer's part, the offset in our row, the offset in the writer's row, and the size.
+    Each element is (the stored part's index, the offset in this rank's row, the offset in the
+    stored part's row, the size in bytes).
     """
     own_offset = their_offset = 0
     for heads in rows.columns:

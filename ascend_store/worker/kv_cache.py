@@ -43,7 +43,11 @@ class KVCache:
     def copy_blocks(
         self, run: PageCopy, rank: int, first_page: int, payloads: Addresses, *, is_load: bool
     ) -> None:
-        """Copy between the cache and the leased pages that `blocks_of` describes."""
+        """Load or save this rank's blocks of the pages that one lease covers.
+
+        The lease starts at page `first_page` of `run`. `payloads` has a row for each leased page,
+        with the host address of each of the rank's shards.
+        """
         copy = self.device.load if is_load else self.device.save
         for plan, block_ids, host_addresses in self.blocks_of(
             run, first_page, payloads, rank, is_load
@@ -53,7 +57,9 @@ class KVCache:
     def blocks_of(
         self, run: PageCopy, first_page: int, payloads: Addresses, rank: int, is_load: bool
     ) -> Iterator[tuple[CopyPlan, Addresses, Addresses]]:
-        """Yield each group's copy plan, its block ids, and each block's address in each source.
+        """Yield a (copy plan, block ids, host addresses) triple for each group that has blocks to
+        copy in one lease. The addresses have a row for each block and a column for each of
+        `plan.sources`.
 
         `payloads` has a row for each page from `first_page` on, with its address in each of the
         rank's shards. The addresses are valid until that lease ends.

@@ -61,7 +61,9 @@ class LiveDigest:
     def __init__(self, models: Sequence[torch.nn.Module], all_buffers: bool = False) -> None:
         self._is_cancelled = threading.Event()
         self.future: Future[str] = Future()
-        """The digest. It raises if the weights could not be read, or changed during the hashing."""
+        """The future of the weights' digest. It raises if the weights could not be read, or if they
+        changed during the hashing.
+        """
         try:
             tensors = [named for model in models for named in weight_tensors(model, all_buffers)]
             devices = {tensor.device for _, tensor in tensors if tensor.device.type != "cpu"}
@@ -73,7 +75,9 @@ class LiveDigest:
             self.future = in_background(lambda: self._hash_all(tensors, streams, stamp))
 
     def cancel(self) -> None:
-        """Stop hashing. When this returns, after one chunk at most, nothing reads the weights."""
+        """Stop hashing, and wait for the chunks that are being read. After this returns, no thread
+        of this object reads the weights.
+        """
         self._is_cancelled.set()
         self.future.exception()
 
@@ -108,7 +112,9 @@ def weights_stamp(tensors: NamedTensors) -> object:
 
 
 def sample_weights(model: torch.nn.Module, all_buffers: bool = False) -> str:
-    """Return a digest of a few bytes of every row. It detects a rewritten row by its content."""
+    """Return a digest of a few bytes from every row of every weight tensor. It is quick, and
+    changes if a whole row is rewritten, but it can miss smaller changes.
+    """
     hasher = xxhash.xxh3_128()
     for name, tensor in weight_tensors(model, all_buffers):
         hasher.update(_label(name, tensor))
@@ -119,7 +125,7 @@ def sample_weights(model: torch.nn.Module, all_buffers: bool = False) -> str:
 
 
 def checksum_weights(model: torch.nn.Module, all_buffers: bool = False) -> str:
-    """Return a checksum of every byte, which the weights' own device computes.
+    """Return a checksum of every byte of the model's weights, computed on their own device.
 
     The bytes are viewed as a matrix of 64-bit words, and only the sums of its rows and columns
     leave the device. A change goes unseen only if it cancels out in every row and every column.
@@ -176,7 +182,9 @@ def _label(name: str, tensor: torch.Tensor) -> bytes:
 
 
 def _side_stream(device: torch.device) -> Any:
-    """Return a new stream that waits for the queued work, or None if the device has none."""
+    """Return a new device stream that starts after the work queued on the current stream, or None
+    if this kind of device has no streams.
+    """
     runtime = getattr(torch, device.type, None)
     if runtime is None or not hasattr(runtime, "Stream"):
         return None
@@ -234,7 +242,8 @@ def _sample_elements(tensor: torch.Tensor) -> bytes:
 
 
 def _sample_storage(tensor: torch.Tensor) -> bytes:
-    """Read strips of a weight in an NPU's private format.
+    """Return a sample of the bytes of a weight that is in an NPU's private format, such as
+    FRACTAL_NZ. The sample includes some bytes of every row.
 
     NZ stores each matrix as vertical strips, one after the other, with the rows padded to a
     multiple of 16. So one strip is a contiguous range that has some bytes of every row:

@@ -7,7 +7,9 @@ from ascend_store.hostcopy import Addresses
 from ascend_store.protocol.clients import TransferClient
 
 CopyBlocks = Callable[[int, Addresses], None]
-"""Copies the blocks of one lease, given the index of its first page and `Lease.addresses`."""
+"""A callback that copies the blocks of one lease. Its arguments are the index of the lease's first
+page within the run, and `Lease.addresses`.
+"""
 
 
 class PageCopier:
@@ -22,7 +24,9 @@ class PageCopier:
         self._lease = client.read if is_load else client.write
         self._pages, self._shards, self._is_load = pages, shards, is_load
         self.num_copied = 0
-        """The number of leading pages that are done. It stays valid after `copy` has raised."""
+        """How many of the leading pages have been copied. It stays valid after `copy` has
+        raised.
+        """
 
     def copy(self, copy_blocks: CopyBlocks, before_lease: Callable[[], None] | None = None) -> None:
         """Copy the pages that remain. Calling this again after an error resumes the copy.

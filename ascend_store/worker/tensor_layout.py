@@ -32,39 +32,53 @@ class ShardedAxis(NamedTuple):
 
     dim: int
     segments: tuple[tuple[int, int], ...]
-    """The segments along the dimension: each one's length on this rank, and its total heads."""
+    """A (length on this rank, number of heads in the whole model) pair for each segment of the
+    dimension. There are several if the dimension joins tensors that are sharded separately.
+    """
 
 
 class LayerShard(NamedTuple):
-    """A rank's tensors for one layer. Ranks with the same `part` hold the same bytes."""
+    """One rank's KV tensors for one layer, which are part `part` of `num_parts` of the whole layer.
+    Ranks with the same `part` hold the same bytes.
+    """
 
     tensors: object
     """A tensor, or a tuple or list of them."""
     part: int = 0
     num_parts: int = 1
     axes: Sequence[ShardedAxis] | None = None
-    """The sharded axis of each tensor. If None, only an engine with as many parts can load it."""
+    """For each tensor, the dimension along which ranks divide it. If None, the layer cannot be
+    resharded, so only an engine with the same `num_parts` can load it.
+    """
 
 
 class HeadRange(NamedTuple):
-    """A dimension of `total` heads in the whole model, which the ranks divide among them."""
+    """A range of attention heads that TP ranks divide among them. The whole model has `total`."""
 
     total: int
     size_bytes: int
-    """The size of one head within one row."""
+    """The number of bytes that one head takes in one row of a block (see `BlockRows`)."""
 
     def of_part(self, part: int, num_parts: int) -> range:
-        """Return the heads that a part holds. With more parts than heads, several hold one head."""
+        """Return the indices of the heads that part `part` of `num_parts` holds. If there are more
+        parts than heads, several parts hold the same head.
+        """
         first = part * self.total // num_parts
         return range(first, first + max(1, self.total // num_parts))
 
     def width_bytes(self, num_parts: int) -> int:
-        """Return the bytes that one part's heads take in a row."""
+        """Return how many bytes of a block's row one rank holds when these heads are divided into
+        `num_parts` parts.
+        """
         return len(self.of_part(0, num_parts)) * self.size_bytes
 
 
 class BlockRows(NamedTuple):
-    """A block as a table that holds at any TP size: each row has a part's heads of each column."""
+    """Describes a block of one tensor in a way that is valid at any TP size.
+
+    The block is `num_rows` rows, usually one for each token. Each row holds the rank's share of the
+    heads of every `HeadRange` in `columns`, one after another.
+    """
 
     num_rows: int
     columns: tuple[HeadRange, ...]
@@ -78,7 +92,9 @@ class BlockView(NamedTuple):
     """One tensor of a layer, seen as the bytes of its blocks."""
 
     bytes: torch.Tensor
-    """The same memory as uint8, shaped [blocks, *pieces, bytes of a piece], in address order."""
+    """A uint8 view of the tensor's memory. Dimension 0 counts blocks, the last dimension is a
+    contiguous range of bytes, and any dimensions between them count such ranges in address order.
+    """
     form: str
     """The dtype, shape and memory order, as text. Engines share a layer only if this is equal."""
     rows: BlockRows
@@ -88,7 +104,9 @@ class BlockView(NamedTuple):
         return prod(self.bytes.shape[1:])
 
     def pieces(self) -> Addresses:
-        """Return three rows: each piece's address in block 0, its block stride, and its size."""
+        """Return the contiguous byte ranges of one block, as an array of shape [3, ranges]. Its
+        rows are each range's address in block 0, its stride from block to block, and its size.
+        """
         view = self.bytes
         starts = np.array([view.data_ptr()], np.int64)
         for size, stride in zip(view.shape[1:-1], view.stride()[1:-1], strict=True):
@@ -109,7 +127,9 @@ def has_private_format(tensor: torch.Tensor) -> bool:
 
 
 def view_layer(name: str, cache: object, num_blocks: int) -> tuple[LayerPart, list[BlockView]]:
-    """Return a layer's description and its tensors' views, or raise `UnsupportedError`."""
+    """Return the `LayerPart` that describes this rank's KV cache of one layer, and a `BlockView` of
+    each of its tensors. Raise `UnsupportedError` if the tensors cannot be copied by address.
+    """
     shard = cache if isinstance(cache, LayerShard) else LayerShard(cache)
     tensors = shard.tensors if isinstance(shard.tensors, tuple | list) else [shard.tensors]
     axes: Sequence[ShardedAxis | None] = shard.axes or (None,) * len(tensors)
@@ -182,7 +202,9 @@ def _view_blocks(
 def _block_rows(
     subject: str, blocks: torch.Tensor, order: list[int], axis: ShardedAxis, num_parts: int
 ) -> BlockRows:
-    """Describe a block as rows: one for each index of the dimensions outside the sharded one."""
+    """Return the `BlockRows` of a sharded tensor. A block has one row for each combination of
+    indices in the dimensions that come before the sharded dimension in memory order.
+    """
     sharded_at = order.index(axis.dim + 1)
     inner_bytes = prod(blocks.shape[dim] for dim in order[sharded_at + 1 :]) * blocks.itemsize
     fits = sum(length for length, _ in axis.segments) == blocks.shape[axis.dim + 1]

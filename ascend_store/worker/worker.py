@@ -32,7 +32,9 @@ class Worker:
         new_executor: Callable[[int, str], futures.Executor] = futures.ThreadPoolExecutor,
         wait_for_futures: Callable[..., object] = futures.wait,
     ) -> None:
-        """Only the seeded simulation passes the keyword arguments, to control time and threads."""
+        """Create the worker of one rank. Only the seeded simulation passes the keyword arguments,
+        to control time and threads.
+        """
         self._clock, self._wait_for_futures = clock, wait_for_futures
         self._pool, self._rank = pool, rank
         self._loader = new_executor(1, "ascend-store-load")
@@ -40,9 +42,11 @@ class Worker:
         self._saver = new_executor(1, "ascend-store-save")
         self._running: dict[futures.Future[Reason | None], Job] = {}
         self.loads_cancelled_through = 0
-        """Loads up to this job id are reported as failed."""
+        """Loads whose job id is at most this value are cancelled, and are reported as failed."""
         self.saves_cancelled_through = 0
-        """Saves up to this job id commit nothing more, so their blocks may be reused at once."""
+        """Saves whose job id is at most this value are cancelled. They commit no further pages, so
+        the engine may reuse their blocks at once.
+        """
 
     def submit(self, jobs: Iterable[Job], cache: KVCache) -> None:
         """Queue the jobs. Their copies wait for the work that is already queued on the device."""

@@ -46,7 +46,10 @@ class DirectBackendClient:
         staging: StagingBuffer,
         timeout_s: float,
     ) -> None:
-        """Start to connect in the background. Each thread runs `enter` before its first call."""
+        """Start to connect to the backend in the background, by calling `connect`.
+
+        Each background thread runs `enter`, which selects the rank's device, before its first call.
+        """
         self.label = label
         self.has_tried = threading.Event()
         """Set when the first attempt to connect has ended, with or without success."""
@@ -60,7 +63,7 @@ class DirectBackendClient:
         self._backend: Backend | None = None
         self._is_registered = False
         self._is_stopped = False
-        """The client is closed or has failed permanently, so it will not connect again."""
+        """Whether the client is closed or has failed permanently, and so will not connect again."""
         threading.Thread(target=self._monitor, name="ascend-store-breaker", daemon=True).start()
 
     @property
@@ -69,7 +72,9 @@ class DirectBackendClient:
 
     @property
     def is_connected(self) -> bool:
-        """Whether the library has a connection. It may have one while the backend is down."""
+        """Whether the backend's client library has a connection. That can be true even while the
+        circuit breaker treats the backend as down.
+        """
         return self._backend is not None
 
     @property
@@ -115,7 +120,9 @@ class DirectBackendClient:
         return future.result()
 
     def fail(self, error: str) -> None:
-        """Take the backend down until a probe succeeds. This does nothing if it is down."""
+        """Mark the backend as down, so that calls fail at once until a probe succeeds. This does
+        nothing if the backend is already down.
+        """
         with self._changed:
             if self.is_up:
                 self._breaker.record_failure(time.monotonic(), error)
@@ -123,7 +130,7 @@ class DirectBackendClient:
                 self._changed.notify_all()
 
     def fail_permanently(self, error: str) -> None:
-        """Take the backend down for the rest of this process's life."""
+        """Mark the backend as down for the rest of this process's life, with no more probes."""
         with self._changed:
             if not self._is_stopped:
                 self._is_stopped = True
@@ -134,7 +141,8 @@ class DirectBackendClient:
     def close(self) -> bool:
         """Wait for the calls in flight, up to the timeout, and close the backend.
 
-        Return False if the library may still be running, and so may still write to the staging.
+        Return False if the backend's client library may still be running a call, and so may still
+        write to the staging buffer.
         """
         with self._changed:
             was_up = self.is_up
@@ -196,8 +204,8 @@ class DirectBackendClient:
     def _probe(self, backend: Backend) -> None:
         """Raise unless a test value can be written and read back.
 
-        A lookup would not do as a probe. A store may answer lookups and yet move no data, and each
-        get that fails retires some of the staging.
+        Checking that a key exists would not do as a probe. A store may answer such checks and yet
+        move no data, and each failed get makes part of the staging buffer unusable.
         """
         result, _ = page_io.round_trip(
             backend, self._staging.scratch + layout_directory.SCRATCH_BYTES

@@ -14,14 +14,17 @@ MAX_GETS_IN_FLIGHT = 4
 MAX_PUTS_IN_FLIGHT = 2
 """How many puts may be in flight after their saves have been committed."""
 _SPEED_TTL_S = 10.0
-"""The TTL of a measured speed. Without one, a slow store would never get another load."""
+"""How long a measured backend speed stays valid. The scheduler sends no loads to a backend that is
+too slow, so without an expiry its speed would never be measured again.
+"""
 
 
 class BatchSizer:
-    """Decides how many pages one call may move.
+    """Decides how many pages one get or put to the backend may move.
 
     After a failure the size starts again from one page, and grows by what each call moves, as in
-    TCP's slow start. A store that keeps failing therefore retires little of the staging.
+    TCP's slow start. Each failed get can make its staging slots unusable, so a backend that keeps
+    failing then costs few slots.
     """
 
     def __init__(self, limit_bytes: int) -> None:
@@ -47,7 +50,9 @@ class BatchSizer:
         return max(1, int(size_bytes) // shape.size_bytes)
 
     def measure(self, results: Future[bytes], shape: PageShape) -> None:
-        """Time a call that has just started, and adjust the size when it ends."""
+        """Time a get or put that has just started, and adjust the batch size when it ends.
+        `results` gives one `Result` byte for each page.
+        """
         with self._lock:
             mark = self._speed.begin(time.monotonic())
 
@@ -64,11 +69,13 @@ class BatchSizer:
         results.add_done_callback(on_done)
 
     def reset(self) -> None:
-        """Go back to one page for each call."""
+        """Reduce the batch size to one page, as after a failure."""
         self._allowed_bytes = 0
 
 
 def result_codes(results: Future[bytes], count: int) -> bytes:
-    """Return the results of a finished call, or `count` times `FAILED` if it has none."""
+    """Return the `Result` bytes, one for each page, of a finished backend call. If the call raised
+    or was cancelled, return `count` bytes of `Result.FAILED`.
+    """
     failed = results.cancelled() or results.exception()
     return bytes([Result.FAILED]) * count if failed else results.result()

@@ -1,4 +1,6 @@
-"""What a rank's loads and saves share: the staging, the backend's client and the counts."""
+"""The state that a rank's loads and saves share under direct transfer: the staging buffer, the
+backend's client and the counters.
+"""
 
 import logging
 import threading
@@ -18,7 +20,7 @@ logger = logging.getLogger(__name__)
 
 
 class DirectContext:
-    """Holds the staging, the backend's client and the counters of one rank. It is thread-safe."""
+    """Holds one rank's staging buffer, backend client and counters. It is thread-safe."""
 
     def __init__(self, staging: StagingBuffer, client: DirectBackendClient) -> None:
         self.staging, self.client = staging, client
@@ -45,20 +47,24 @@ class DirectContext:
         raise PoolError(Reason.POOL_FULL)
 
     def count(self, event: str, num_pages: int, shape: PageShape | None = None) -> None:
-        """Count an event for some pages. With `shape`, their bytes are counted too."""
+        """Add `num_pages` to the counter of an event, such as "fetched" or "written". If `shape` is
+        given, also add the pages' size to the event's byte counter.
+        """
         with self._lock:
             self._counts[f"pages_{event}.direct"] += num_pages
             if shape is not None:
                 self._counts[f"bytes_{event}.direct"] += num_pages * sum(shape.sizes)
 
     def counts(self) -> Counter[str]:
-        """Return a copy of all the counts since the start."""
+        """Return a copy of this rank's counters, by name, as totals since the rank started."""
         with self._lock:
             return self._counts + Counter({"outages.direct": self.client.num_outages})
 
 
 def select_shards(pages: PageRun, shards: Sequence[int]) -> PageRun:
-    """Return `pages` with only these shards, since each rank moves just its own."""
+    """Return a copy of `pages` in whose shape every shard other than `shards` has size 0. Under
+    direct transfer, each rank moves only its own shards.
+    """
     sizes = tuple(size if i in shards else 0 for i, size in enumerate(pages.shape.sizes))
     return pages._replace(shape=pages.shape._replace(sizes=sizes), tiers=b"")
 

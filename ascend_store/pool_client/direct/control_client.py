@@ -1,7 +1,8 @@
-"""A direct rank's connection to its node. No page goes over it.
+"""The connection from a direct-transfer rank to its node. It carries no pages.
 
-The rank reports its status and its counts, and receives the maximum ages. It also runs proxy
-requests in the backend for a node whose own client can move no data.
+The rank reports its status and its counters, and receives each namespace's maximum page age. If the
+backend needs a device, which the node lacks, the rank also runs backend operations on the node's
+behalf. Those are the *proxy requests*.
 """
 
 import logging
@@ -28,7 +29,9 @@ _RESTART_INTERVAL_S = 15.0
 
 
 class _ControlConnection(Connection):
-    """A connection that also collects the messages which only a direct rank receives."""
+    """A `Connection` that also collects the messages that only a direct-transfer rank receives:
+    proxy requests and the maximum ages of pages.
+    """
 
     def __init__(self, settings: Settings) -> None:
         self.proxy_requests: deque[wire.ProxyRequest] = deque()
@@ -46,7 +49,9 @@ class _ControlConnection(Connection):
 
 
 class ControlClient:
-    """Keeps the connection to the node on a background thread, and restarts an embedded node."""
+    """Maintains a direct-transfer rank's connection to its node, on a background thread. It
+    restarts an embedded node that has exited.
+    """
 
     def __init__(
         self,
@@ -82,7 +87,9 @@ class ControlClient:
         return min(limits.get(namespace, limits.get("", inf)), time.time() - valid_since)
 
     def start(self) -> None:
-        """Start the thread, and wait for the node's first answer if a node runs or is starting."""
+        """Start the background thread. If a node is running or starting, wait for its first
+        message.
+        """
         if connection := self._connect():
             connection.close()
         expects_node = connection or self._start_node()

@@ -1,4 +1,6 @@
-"""Reads under direct transfer: gets into staging, which run ahead of the copies to the device."""
+"""Loads under direct transfer. Pages are fetched from the backend into the staging buffer, ahead of
+the copies from there to the device.
+"""
 
 import threading
 import time
@@ -26,12 +28,16 @@ class _Get(NamedTuple):
     slots: list[int]
     results: Future[bytes]
     tainted: set[int]
-    """The slots that the library may still write to. The set is final once `results` is done."""
+    """The addresses of the staging slots that the backend's client library may still write to,
+    because their get failed. The set is final once `results` is done.
+    """
 
 
 @dataclass
 class _Stream:
-    """The gets that run ahead of one thread's copies to the device."""
+    """The read-ahead state of one loading thread: the backend gets that have been started for pages
+    that the thread has not yet copied to the device.
+    """
 
     remaining: PageRun
     """The pages that the thread is expected to read next."""
@@ -40,7 +46,9 @@ class _Stream:
 
 
 class DirectLoader:
-    """Serves read leases from gets, and prefetches the pages that each thread will read next."""
+    """Serves read leases under direct transfer, by fetching pages from the backend into the staging
+    buffer. It also prefetches the pages that each loading thread will read next.
+    """
 
     def __init__(
         self,
@@ -106,7 +114,9 @@ class DirectLoader:
                 self._streams[threading.get_ident()] = stream
 
     def drop_idle_streams(self, idle_s: float | None = None) -> None:
-        """Free the staging of idle streams. Only idleness shows that a load was abandoned."""
+        """Discard the prefetched pages of each thread that has not read for `idle_s`, and free
+        their staging slots. Nothing else tells the loader that a load was abandoned.
+        """
         since = time.monotonic() - (self._timeout_s if idle_s is None else idle_s)
         with self._lock:
             idle = [thread for thread, each in self._streams.items() if each.used_at < since]
@@ -115,7 +125,9 @@ class DirectLoader:
             self._drop(stream)
 
     def _take_stream(self, pages: PageRun) -> _Stream:
-        """Return the calling thread's stream if it continues with `pages`, or else a new one."""
+        """Return the calling thread's read-ahead state if `pages` are the pages that it was
+        expected to read next. Otherwise discard that state, and return a new one.
+        """
         self.drop_idle_streams()
         with self._lock:
             stream = self._streams.pop(threading.get_ident(), None)
@@ -134,7 +146,9 @@ class DirectLoader:
                 pass
 
     def _start_get(self, stream: _Stream, wait_s: float) -> bool:
-        """Start a get for the stream's next pages. Return False if no pages remain."""
+        """Start a backend get for the next pages of the stream that have none yet. Return False if
+        every page has one.
+        """
         start, shape = sum(get.pages.num_pages for get in stream.gets), stream.remaining.shape
         count = min(self.batch_sizer.num_pages(shape), stream.remaining.num_pages - start)
         if not count:
@@ -178,7 +192,9 @@ class DirectLoader:
         return results
 
     def _end_get(self, get: _Get, num_read: int) -> None:
-        """Release a get's slots once the library has returned, however late that is."""
+        """Release a get's staging slots once the backend's client library has returned from the
+        get, however late that is. `num_read` pages are counted as fetched.
+        """
 
         def on_done(_: object) -> None:
             size_bytes = get.pages.shape.size_bytes

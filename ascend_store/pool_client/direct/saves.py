@@ -24,7 +24,9 @@ logger = logging.getLogger(__name__)
 
 
 class DirectSaver:
-    """Serves write leases from the staging, and puts the committed pages in the backend."""
+    """Serves write leases under direct transfer. It leases slots of the staging buffer, and puts
+    the pages in the backend once the lease is committed.
+    """
 
     def __init__(self, context: DirectContext, batch_sizer: BatchSizer, timeout_s: float) -> None:
         self._context = context
@@ -39,7 +41,9 @@ class DirectSaver:
 
     @property
     def error(self) -> str:
-        """Why the tier refuses pages, or an empty string once it has stored one again."""
+        """The reason why the backend refuses to store pages. It is empty if the backend has stored
+        a page since its last refusal.
+        """
         return self._refusals.error
 
     @property

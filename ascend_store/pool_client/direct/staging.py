@@ -14,10 +14,14 @@ from ascend_store.protocol.host_memory import HostAllocator
 from ascend_store.utils.allocator import Allocator, rounded
 
 _BOUNCE_FROM_SHARE = 0.25
-"""The retired share of the staging at which gets start to use bounce slots, at an extra copy."""
+"""Once this fraction of the staging buffer is retired (unusable after failed gets), gets start to
+land in the retired slots, at the cost of an extra copy. See `StagingBuffer`.
+"""
 
 _open_views: dict[int, memoryview] = {}
-"""Keeps the garbage collector from freeing memory that a library may still write to."""
+"""The open staging allocations, by address. These references keep the garbage collector from
+freeing memory that a backend's client library may still write to.
+"""
 
 
 class _DeviceAllocation:
@@ -46,10 +50,10 @@ def _allocate(size_bytes: int, device: HostAllocator | None) -> _DeviceAllocatio
 class StagingBuffer:
     """Hands out slots of host memory, each of which holds one page. It is thread-safe.
 
-    A slot is freed after use, or retired if the library may still write to it. No time limit makes
-    a retired slot safe again, so it never holds another page. It can still be a *bounce slot*: a
-    get lands there, and is copied to a safe slot before its checksum is verified. A get that fails
-    in a bounce slot retires nothing.
+    A slot is freed after use, or *retired* if the backend's client library may still write to it
+    after a failed get. No time limit makes a retired slot safe again, so it never holds another
+    page. It can still be a *bounce slot*: a get lands there, and is copied to a safe slot before
+    its checksum is verified. A get that fails in a bounce slot retires nothing.
 
     The buffer is one region for the life of the process, because memory can be registered with a
     device's link only once.
@@ -98,7 +102,9 @@ class StagingBuffer:
             return addresses or None
 
     def release(self, addresses: Iterable[int], size_bytes: int, retire: bool = False) -> None:
-        """Free these slots, or retire them."""
+        """Return the slots at these addresses to the free list. With `retire`, take them out of
+        normal use for ever instead, because a backend's client library may still write to them.
+        """
         with self._changed:
             for address in addresses:
                 offset = address - self._memory.address
@@ -111,7 +117,10 @@ class StagingBuffer:
 
     @contextmanager
     def bounce_slots(self, count: int, size_bytes: int) -> Iterator[list[int]]:
-        """Yield the addresses of up to `count` bounce slots, or none while little is retired."""
+        """Yield the addresses of up to `count` retired slots, for a get to land in before its pages
+        are copied to safe slots. The list is empty until `_BOUNCE_FROM_SHARE` of the buffer is
+        retired.
+        """
         offsets: list[int] = []
         with self._changed:
             while (

@@ -34,7 +34,9 @@ logger = logging.getLogger(__name__)
 
 
 class DirectTransferClient:
-    """A `TransferClient` that keeps no pages: a read is a get, and a commit starts a put."""
+    """The `TransferClient` that exchanges pages with the backend itself, bypassing the node's
+    memory. A read lease gets pages from the backend, and a committed write lease puts them there.
+    """
 
     location_id = DIRECT
 
