@@ -14,7 +14,9 @@ from ascend_store.rules.model import MAX_EPOCH, RuleObserver, Rules
 
 MISSED_PREFIX = "tokens_missed."
 MISS_REASON_BY_COUNT = {MISSED_PREFIX + reason: reason for reason in Reason}
-"""The reason that each counter of missed tokens stands for, by the counter's name."""
+"""Maps the name of each counter of missed tokens, such as "tokens_missed.evicted", to its miss
+reason.
+"""
 _MAX_COUNT_NAMES = 256
 _MAX_COUNT = 1 << 56
 
@@ -32,11 +34,15 @@ class EngineSession:
 
 
 class EngineSessions(RuleObserver):
-    """The sessions of the engines that have described themselves."""
+    """Tracks the engines that are attached to the node, which are the clients that have sent an
+    `EngineInfo`. It adds up their statistics, and sends them each change of their epoch or mode.
+    """
 
     def __init__(self, rules: Rules, observers: NodeObserver) -> None:
         self.counts: Counter[str] = Counter()
-        """The sum of all engines' reports, including those of engines that have left."""
+        """The counters that engines have reported, by name, summed over all engines. The sums
+        include engines that have since disconnected.
+        """
         self._rules, self._observers = rules, observers
         self._described: dict[EngineSession, wire.EngineInfo] = {}
         rules.add_observer(self)
@@ -49,7 +55,9 @@ class EngineSessions(RuleObserver):
         return list(self._described.values())
 
     def removal_subscribers(self) -> list[tuple[NamespaceInfo, Send]]:
-        """Return the namespace of each engine that wants `PagesRemoved`, and its `Send`."""
+        """Return a pair for each engine that has asked to be notified of removed pages: its
+        namespace, and the function that sends it a message.
+        """
         return [
             (info.namespace_info, session.send)
             for session, info in self._described.items()
@@ -57,7 +65,10 @@ class EngineSessions(RuleObserver):
         ]
 
     def describe(self, session: EngineSession, info: wire.EngineInfo) -> None:
-        """Record an engine's description, and send its epoch and mode unless both are default."""
+        """Store the `EngineInfo` that a client has sent, which makes it an attached engine. If its
+        namespace has been invalidated, or an operator has switched it to save-only or off, notify
+        it at once.
+        """
         session.info = self._described[session] = info
         update = self._control_update(session, info)
         if update.epoch or update.mode is not Mode.ON:
@@ -67,7 +78,10 @@ class EngineSessions(RuleObserver):
         self._described.pop(session, None)
 
     def learn_epoch(self, owner: PageOwner) -> None:
-        """Adopt a lookup's epoch if it is higher than ours. The engine may have outlived a node."""
+        """Raise this node's epoch for a namespace to the epoch in an engine's lookup, if that is
+        higher. The engine may have learned of an invalidation from an earlier node, which this one
+        has replaced.
+        """
         if not 0 <= owner.epoch < MAX_EPOCH or len(owner.namespace) > 1024:
             raise wire.ProtocolError("a malformed owner")
         self._rules.learn_epoch(owner.namespace, owner.epoch)
@@ -75,7 +89,9 @@ class EngineSessions(RuleObserver):
     def apply_rules(
         self, session: EngineSession, request: wire.LookupRequest, result: wire.LookupResult
     ) -> wire.LookupResult:
-        """Return a lookup's result with the current epoch and mode, and empty if it is outdated.
+        """Return a lookup's result with the namespace's current epoch and the engine's mode (on,
+        save-only or off) filled in. If the lookup used another epoch, the returned result has no
+        hits.
 
         Call this last, since a search may learn of an invalidation from the backend.
         """
@@ -135,7 +151,10 @@ class EngineSessions(RuleObserver):
 
 
 def reported_counts(report: wire.StatsReport) -> Counter[str]:
-    """Return the engine's own counts, with the reasons of a later release under `unknown`."""
+    """Return the counters in an engine's report, by name. Tokens that missed for a reason which
+    this node does not know, because the engine runs a later release, are counted under the reason
+    `unknown`.
+    """
     counts: Counter[str] = Counter()
     for name, count in report.counts.items():
         is_new = name.startswith(MISSED_PREFIX) and name not in MISS_REASON_BY_COUNT

@@ -28,11 +28,15 @@ FEATURES = {
     "events": "stored and removed pages are not published",
     "usage": "the status does not show which tenants use the memory",
 }
-"""The name of each feature, as the metrics label it, and what is logged if the feature fails."""
+"""Maps each optional feature's name, as it appears in the metrics, to the consequence that the node
+logs if the feature fails.
+"""
 
 
 class FeatureGuard:
-    """One optional part of the node, which is on until it raises."""
+    """Runs the calls into one optional feature of the node. At the feature's first exception, it
+    logs the error and turns the feature off until the node restarts.
+    """
 
     def __init__(self, name: str, consequence: str, reraises: bool) -> None:
         self.name, self.consequence = name, consequence
@@ -56,7 +60,8 @@ class FeatureGuard:
     def call_for_client(
         self, function: Callable[P, T], *args: P.args, **kwargs: P.kwargs
     ) -> T | None:
-        """Do as `call` does, for a function that checks a client's message as it reads it.
+        """Call a feature's function that parses a client's message. Return its result, or None if
+        the feature is off or the function raises, which turns the feature off.
 
         A `ProtocolError` is the client's fault and not the feature's, so it reaches the caller.
         """
@@ -70,7 +75,9 @@ class FeatureGuard:
         return None
 
     def wrap(self, function: Callable[P, None]) -> Callable[P, None]:
-        """Return a callback that runs the function through `call`."""
+        """Return a guarded version of `function`, which does nothing while the feature is off, and
+        turns the feature off if `function` raises.
+        """
         return lambda *args, **kwargs: self.call(function, *args, **kwargs)
 
     def fail(self, error: Exception) -> None:

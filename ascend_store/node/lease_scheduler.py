@@ -24,9 +24,13 @@ from ascend_store.node.tiers.write_back import WriteBack
 from ascend_store.protocol import wire
 
 _GIVE_WAY_S = 0.005
-"""How long a save lets lookups and loads go first. A P/D transfer may be waiting for the save."""
+"""The longest that the node delays a save so that lookups and loads can go first. It is short
+because a P/D transfer may be waiting for the save.
+"""
 _PROGRESS_INTERVAL_S = 0.05
-"""How often a reservation that waits for its pages is sent an `InProgress`."""
+"""While an engine's scheduler waits for a hit's pages to be fetched and reserved, the node sends it
+an `InProgress` this often, so that it does not take the node for stalled.
+"""
 _MAX_VICTIMS = 4096
 """A save that has evicted this many pages without making room for one of its own is refused."""
 
@@ -37,13 +41,19 @@ class LeaseState(IntEnum):
     WAITING = auto()
     """A save waits for room, or a load waits for its pages."""
     AWAITING_FIRST_TOUCH = auto()
-    """A save has its pages, in a part of the shared memory that the host has yet to back."""
+    """A save has been allocated shared memory that the kernel has not yet backed with physical
+    pages. The save is granted once the node has touched that memory for the first time.
+    """
     GRANTED = auto()
-    """The client has the offsets, and may be copying."""
+    """The node has sent the client its pages' offsets in the shared memory, and the client may be
+    copying.
+    """
 
 
 class Wakeup(Enum):
-    """Why the scheduler resumes a flow. It cancels a flow by raising `PoolError` inside it."""
+    """The reason why `LeaseScheduler` resumes the generator that handles a save or a load. To
+    cancel such a generator, it raises `PoolError` inside it instead.
+    """
 
     RETRY = auto()
     FETCH = auto()
@@ -68,7 +78,10 @@ class PendingLease:
     """The pages of a load that are not leased yet."""
     is_save: bool = False
     is_reservation: bool = False
-    """Whether this is a scheduler's read lease, which is granted only with all its pages."""
+    """Whether this is a reservation: a read lease that an engine's scheduler takes on a hit, so
+    that the hit cannot be evicted before its load. It is granted only once all its pages are in
+    memory.
+    """
     flow: LeaseFlow = field(init=False)
     state: LeaseState = field(init=False)
     state_since: float = 0.0
@@ -78,7 +91,12 @@ class PendingLease:
 
 
 class LeaseScheduler:
-    """Resumes each flow when its turn has come, and provides the steps that the flows take."""
+    """Schedules the node's saves and loads. Each is handled by a generator, called its *flow*,
+    which yields whenever it must wait for room, for pages or for its client.
+
+    This class resumes each flow when its turn comes. It also has the methods that the flows call to
+    allocate, fetch and lease pages.
+    """
 
     def __init__(
         self,
@@ -95,7 +113,9 @@ class LeaseScheduler:
         self._fetcher = Fetcher(memory, tier_clients, self._on_fetched, valid_since, clock)
         self._leases: dict[tuple[ClientLeases, int], PendingLease] = {}
         self._by_state: dict[LeaseState, dict[PendingLease, None]] = {s: {} for s in LeaseState}
-        """The same leases, in the order in which they entered their state."""
+        """The pending saves and loads, grouped by state. Each group is a dict used as an ordered
+        set, in the order in which the leases entered that state.
+        """
         self._giving_way = self._by_state[LeaseState.GIVING_WAY]
         self._waiting = self._by_state[LeaseState.WAITING]
         self._to_read_ahead: list[list[PageRun]] = []
@@ -106,7 +126,9 @@ class LeaseScheduler:
 
     @property
     def has_more(self) -> bool:
-        """Whether a save can proceed without waiting for anything."""
+        """Whether some save can make progress at once, so that the node's main loop must not
+        sleep.
+        """
         return self._is_making_room or bool(self._giving_way)
 
     @property
@@ -136,7 +158,9 @@ class LeaseScheduler:
     # Events
 
     def submit(self, lease: PendingLease, flow: LeaseFlow) -> None:
-        """Take over a new request, and run its flow until the flow has to wait."""
+        """Start to handle a client's request to save or load. `flow` is the generator that handles
+        the request, and it is run until it first has to wait.
+        """
         request = lease.request
         if lease.is_save:  # A client has at most one save that gives way.
             for earlier in self._saves_giving_way(lease.client):
@@ -166,7 +190,9 @@ class LeaseScheduler:
                 lease.flow.throw(PoolError(Reason.CANCELLED))
 
     def start_due_saves(self) -> None:
-        """Start the oldest save that is giving way, and any that has given way for long enough."""
+        """Start the saves that were delayed to let lookups and loads go first: always the oldest
+        one, and also any other that has been delayed for `_GIVE_WAY_S`.
+        """
         now = self._clock()
         for place, lease in enumerate(list(self._giving_way)):
             if place and now < lease.state_since + _GIVE_WAY_S:
@@ -180,13 +206,17 @@ class LeaseScheduler:
         self._fetcher.tick()
 
     def on_memory_touched(self, client: ClientLeases) -> None:
-        """Grant those of a client's saves whose memory the host has backed by now."""
+        """Grant this client's saves that were waiting for the kernel to back their shared memory
+        with physical pages, if it has done so by now.
+        """
         for lease in list(self._by_state[LeaseState.AWAITING_FIRST_TOUCH]):
             if lease.client is client:
                 self._resume(lease, Wakeup.RETRY)
 
     def drop_unstarted_saves(self, client: ClientLeases) -> None:
-        """Forget a client's saves that are still giving way, without answering them."""
+        """Drop, without a reply, the client's saves that the node has not started because it was
+        letting lookups and loads go first.
+        """
         for lease in self._saves_giving_way(client):
             self._forget(lease)
             lease.flow.close()
@@ -199,7 +229,10 @@ class LeaseScheduler:
         self._memory.disconnect(client)
 
     def _on_fetched(self, rows: Rows, source: TierClient) -> None:
-        """Lease newly fetched pages to their readers before anything else can evict them."""
+        """Handle pages that have just been fetched from the lower tier `source`. Lease them to the
+        waiting loads at once, before anything can evict them, and offer them to the other lower
+        tiers.
+        """
         rows = self._memory.plugins.holds.filter_arrivals(rows)
         for write_back in self._write_backs:
             write_back.on_fetched(rows, is_stored=write_back.tier_client is source)
@@ -216,7 +249,10 @@ class LeaseScheduler:
             self._memory.observers.on_save(request.pages)
 
     def _serve(self, leases: list[PendingLease]) -> None:
-        """Lease what is present, then allocate and fetch what is wanted, and then read ahead."""
+        """Let these waiting saves and loads make progress, in order of urgency. First lease to
+        loads the pages that are in memory. Then allocate memory for saves, and fetch the pages that
+        loads wait for. Last, prefetch the pages that loads will need next.
+        """
         self._retry_loads(leases)
         for lease in leases:
             if lease in self._waiting:
@@ -234,7 +270,9 @@ class LeaseScheduler:
                 self._resume(lease, Wakeup.RETRY)
 
     def _resume(self, lease: PendingLease, wakeup: Wakeup) -> None:
-        """Run a flow until it waits again or ends, and file its lease under the new state."""
+        """Resume the generator that handles a save or a load, and run it until it waits again or
+        ends. Record the lease's new state, or forget the lease if the generator has ended.
+        """
         try:
             state = lease.flow.send(wakeup)
         except StopIteration:
@@ -253,9 +291,10 @@ class LeaseScheduler:
         return [lease for lease in self._giving_way if lease.client is client]
 
     def _may_fetch(self, lease: PendingLease) -> bool:
-        """Return whether a load may fetch pages.
+        """Return whether a waiting load may start to fetch its absent pages from the lower tiers.
 
-        A reservation may not while it cannot lease them, since they would evict other loads' pages.
+        An ordinary load always may. A scheduler's reservation may not while it would be unable to
+        lease the fetched pages, because they would only evict the pages of other loads.
         """
         if not lease.is_reservation:
             return True
@@ -312,7 +351,8 @@ class LeaseScheduler:
         raise PoolError(Reason.DECLINED if was_declined and reason is Reason.POOL_FULL else reason)
 
     def recheck_lower_tiers(self, pages: PageRun) -> None:
-        """Have the lower tiers checked for those of a save's pages that were in memory already.
+        """Queue a check that the lower tiers have those of a save's pages that were already in
+        memory. A tier that lacks one is sent it again.
 
         An engine saves such a page again only if it did not find it, so a tier may lack it.
         """
@@ -369,7 +409,9 @@ class LeaseScheduler:
             lease.send(wire.InProgress(id=request.id))
 
     def read_ahead(self, runs: list[PageRun]) -> None:
-        """Queue a read-ahead of these pages. It starts after the fetches that loads wait for."""
+        """Queue a prefetch of these pages from the lower tiers, because a load will need them next.
+        It starts after the fetches that loads are already waiting for.
+        """
         self._to_read_ahead.append(runs)
 
     def refuse(self, lease: PendingLease, reason: Reason) -> None:
@@ -378,7 +420,9 @@ class LeaseScheduler:
         lease.send(wire.LeaseGrant(id=lease.request.id, error=reason))
 
     def _request_fetch(self, lease: PendingLease, pages: PageRun) -> Reason:
-        """Start a fetch of these pages if one is needed. Return the reason to give on a timeout."""
+        """Start to fetch a load's next pages from the lower tiers, if that is needed and allowed.
+        Return the miss reason to report if the load's deadline passes before it gets the pages.
+        """
         is_in_memory = not self._fetcher.is_in_flight(pages) and self._memory.present(
             pages.sliced(0, 1)
         )
@@ -390,9 +434,11 @@ class LeaseScheduler:
         return self._memory.why_no_room(pages) if reason is Reason.POOL_FULL else reason
 
     def _is_being_written(self, pages: PageRun) -> bool:
-        """Return whether the first page is in transit, and is allocated but not yet committed.
+        """Return whether the first of `pages` belongs to a P/D transfer whose prefill engine is
+        still writing it: its memory is allocated, but the save is not yet committed.
 
-        A writer's message to its reader can overtake its commit, which uses another socket.
+        A load can ask for such a page because the prefill engine's message to the decode engine can
+        overtake its commit, which reaches the node through another socket.
         """
         if not pages.owner.is_in_transit or self._fetcher.is_in_flight(pages):
             return False

@@ -1,4 +1,6 @@
-"""Stores engines' descriptions of their namespaces as rules, which outlive the engines."""
+"""Stores what engines report about their namespaces, such as the model's names and the layout. Each
+description is stored as a rule, so it outlives the engine and spreads through a fleet.
+"""
 
 import re
 from collections.abc import Callable
@@ -50,7 +52,10 @@ class NamespaceRegistry:
         self._rules.forget_expired()
 
     def _record(self, info: NamespaceInfo) -> None:
-        """Record a namespace with all its known model names, if it has changed or needs renewal."""
+        """Store a namespace's description as a rule, keeping the model names that were recorded for
+        it earlier. Nothing is written unless the description has changed or the rule is due for
+        renewal.
+        """
         rules = self._rules
         known = rules.namespaces.get(info.id)
         models = known.models if known else ()
@@ -61,7 +66,9 @@ class NamespaceRegistry:
 
 
 def _is_valid(info: NamespaceInfo) -> bool:
-    """Return whether a description is safe for every node of a fleet to store and compute with."""
+    """Return whether an engine's description of its namespace is well formed and within the size
+    limits. The description spreads to every node of a fleet, so a bad one must be rejected here.
+    """
     spec, (layout, num_shards, _) = info.spec, info.layout_entry
     return (
         re.fullmatch("[0-9a-f]{32}", info.id) is not None

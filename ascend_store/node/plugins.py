@@ -28,14 +28,19 @@ Send = Callable[[wire.Reply], None]
 
 MessageT = TypeVar("MessageT", bound=wire.Message)
 MessageHandler = Callable[[object, MessageT, Send], None]
-"""Takes an object that identifies the client, the client's message, and a function to reply."""
+"""A feature's handler for one type of message from engines. Its arguments are an object that
+identifies the client, the client's message, and a function that sends the client a reply.
+"""
 
 StatusPart = Callable[[], dict[str, Any]]
-"""Returns some fields of the admin API's `NodeStatus`."""
+"""A function that returns one feature's part of the node's status, as a dict whose keys are field
+names of the admin API's `NodeStatus`.
+"""
 
 
 class NodeObserver(RuleObserver):
-    """Is notified of what happens in the node. A feature overrides the methods that it needs.
+    """The base class for a feature that needs to be notified of the node's lookups, saves, and
+    stored or removed pages. A feature overrides the methods that it needs.
 
     A notification may come in the middle of a write, so an observer must not add or remove pages.
     It can queue the work, and do it in a `BackgroundTask`. `engine` is None for a client that has
@@ -43,18 +48,27 @@ class NodeObserver(RuleObserver):
     """
 
     def on_lookup(self, engine: wire.EngineInfo | None, lookup: wire.LookupRequest) -> None:
-        """The eviction policy has just learned of this lookup. A repeated lookup is left out."""
+        """Called for each lookup, right after the eviction policy has processed it and before the
+        lower tiers are searched. It is not called for a lookup that is marked as a repeat of an
+        earlier one.
+        """
 
     def on_lookup_answered(
         self, engine: wire.EngineInfo | None, lookup: wire.LookupRequest, found: wire.LookupResult
     ) -> None:
-        """The engine has been sent this result. A repeated lookup is left out."""
+        """Called after the node has sent an engine the result, `found`, of its lookup. It is not
+        called for a lookup that is marked as a repeat of an earlier one.
+        """
 
     def on_save(self, pages: PageRun) -> None:
-        """An engine has asked to save these pages, whether or not there is room for them."""
+        """Called when an engine has asked to save these pages, whether or not there is room for
+        them.
+        """
 
     def on_report(self, engine: wire.EngineInfo | None, report: wire.StatsReport) -> None:
-        """An engine has sent its periodic report."""
+        """Called when an engine has sent its periodic report of counters and of its requests'
+        outcomes.
+        """
 
     def on_pages_stored(
         self,
@@ -65,21 +79,28 @@ class NodeObserver(RuleObserver):
         size_bytes: int = 0,
         stored_at: ArrayLike = 0,
     ) -> None:
-        """A lookup can now find these pages in `tier`. `parents` has one key for each page."""
+        """Called when pages have been stored in `tier`, so that a lookup can find them there.
+        `parents` has, for each page, the key of the page before it in its prompt.
+        """
 
     def on_pages_removed(
         self, tier: Tier, keys: bytes, reason: Reason, owner: PageOwner | None = None
     ) -> None:
-        """These pages have left `tier`. The disk does not know the `owner` of what it evicts."""
+        """Called when the pages with these keys have been removed from `tier`. `owner` is None for
+        pages that the disk has evicted, since the disk does not know their namespace.
+        """
 
     def on_pages_missing(self, keys: Keys, reason: Reason) -> None:
-        """A lookup of these pages would miss for `reason`, even if they were never stored.
+        """Called when the node learns why a later lookup of these pages would miss, as when they
+        are evicted or their save is dropped. The pages need never have been stored.
 
         `Reason.NOT_STORED` withdraws an earlier reason.
         """
 
     def on_write_back_ended(self, tier: Tier, pages: PageRun, is_stored: bool) -> None:
-        """A lower tier has these pages, or the node has given up writing them to it."""
+        """Called when the write-back of these pages to a lower tier has ended. `is_stored` is True
+        if the tier has them, and False if the node has given up writing them.
+        """
 
     def explain_missing_page(self, key: bytes) -> Reason | None:
         """Return why this page is absent, or None to leave the answer to another observer."""
@@ -88,7 +109,10 @@ class NodeObserver(RuleObserver):
     def explain_report(
         self, engine: wire.EngineInfo | None, report: wire.StatsReport
     ) -> Counter[str] | None:
-        """Return the report's counts with more exact miss reasons, or None to leave them alone."""
+        """Return the counters of an engine's report, with missed tokens moved to more exact miss
+        reasons than the engine could know. Return None to have the counters used as the engine sent
+        them.
+        """
         return None
 
 
@@ -178,7 +202,10 @@ class ObserverList(NodeObserver):
             guard.call(hook, *args)
 
     def _first_result(self, name: str, *args: object) -> Any:
-        """Return the first answer that is not None. A `ProtocolError` reaches the caller."""
+        """Call the method `name` of each observer in turn, and return the first result that is not
+        None. A `ProtocolError` is raised to the caller, since it is the client's fault and not the
+        feature's.
+        """
         for guard, hook in self._hooks[name]:
             if (answer := guard.call_for_client(hook, *args)) is not None:
                 return answer
@@ -199,7 +226,9 @@ class BackgroundTask:
         return False
 
     def tick(self) -> None:
-        """Do about 2 ms of work at most. This is called at every turn of the main loop."""
+        """Do the next slice of the task's work, which should take at most about 2 ms. The node
+        calls this at every turn of its main loop.
+        """
 
     def on_failure(self) -> None:
         """Free what the task holds. This is called once, when its feature is turned off."""
@@ -215,7 +244,9 @@ class HoldPolicy:
     """
 
     held_keys: Container[bytes] = ()
-    """The keys of the held pages. Such a page is never declined, and may exceed the pin limits."""
+    """The keys of the pages that are held for P/D transfers. The eviction policy may not decline to
+    store such a page, and it is retained even if that exceeds the limits on pinned bytes.
+    """
 
     def __len__(self) -> int:
         """Return the number of holds."""
@@ -226,24 +257,33 @@ class HoldPolicy:
         return False
 
     def filter_arrivals(self, rows: Rows) -> Rows:
-        """Return those of these new pages that stay in memory, having discarded the others."""
+        """Discard any of these newly stored pages that were meant only for a P/D transfer which has
+        already ended. Return the rows of the pages that stay in memory.
+        """
         return rows
 
     def on_backend_write_ended(self, pages: PageRun, is_stored: bool) -> None:
-        """The backend has these pages, or the node has given up writing them to it."""
+        """Called when the write-back of these pages to the backend has ended. `is_stored` is True
+        if the backend has them, and False if the node has given up writing them.
+        """
 
     def on_disconnect(self, client: object) -> None:
-        """This client's connection has ended."""
+        """Called when a client has disconnected, so that the holds which depend on it can be
+        ended.
+        """
 
     def tick(self) -> None:
         """End the holds whose TTL has run out."""
 
 
 class Plugins:
-    """Everything that is attached to one node. It starts empty, and the node works without any."""
+    """The registry of one node's optional features: their observers, background tasks, message
+    handlers and status fields. It starts empty, and the node works without any feature.
+    """
 
     def __init__(self, reraises: bool = False) -> None:
-        """With `reraises`, a feature's exception propagates instead of turning the feature off.
+        """Create an empty registry of features. With `reraises`, a feature's exception propagates
+        to the caller, instead of turning the feature off.
 
         That suits a memory tier outside a node, where a silent failure would falsify the results.
         """
@@ -269,7 +309,10 @@ class Plugins:
         self._status_parts.append((guard or self._essential, part))
 
     def add_message_handler(self, kind: type[MessageT], handler: MessageHandler[MessageT]) -> None:
-        """Have `handler` take every message of this type. It applies its own guard, if any."""
+        """Have `handler` called for every message of the type `kind` that an engine sends. The call
+        is not guarded: an exception ends the node, unless the handler uses its feature's guard
+        itself.
+        """
         self._message_handlers[kind] = handler
 
     def set_hold_policy(self, holds: HoldPolicy) -> None:
@@ -306,6 +349,8 @@ class Plugins:
         return fields
 
     def failure_counts(self) -> Counter[str]:
-        """Return an entry of the node's counts for each feature that has failed."""
+        """Return a counter named `features_failed.NAME`, with the value 1, for each feature that an
+        exception has turned off.
+        """
         failed = (name for name, guard in self.guards.items() if not guard.is_on)
         return Counter(f"features_failed.{name}" for name in failed)

@@ -23,7 +23,9 @@ class NodeRuntime:
         clock: Callable[[], float] = time.monotonic,
         wall_clock: Callable[[], float] = time.time,
     ) -> None:
-        """`clock` is for deadlines and durations. `wall_clock` returns Unix seconds."""
+        """Create a runtime with these clocks. `clock` is monotonic, and is used for deadlines and
+        durations. `wall_clock` returns Unix seconds.
+        """
         self.clock = clock
         self.wall_clock = wall_clock
 
@@ -36,7 +38,9 @@ class NodeRuntime:
         return EventLoop()
 
     def new_memory_region(self, size_bytes: int, on_progress: Callable[[], None]) -> MemoryRegion:
-        """Create the shared memory. `on_progress` is called whenever more of it is ready."""
+        """Create the node's shared memory. The kernel backs it with physical pages gradually, and
+        `on_progress` is called whenever more of it has been backed.
+        """
         return MemoryRegion(size_bytes, on_progress)
 
     def peer_pid(self, sock: socket.socket) -> int:

@@ -26,8 +26,9 @@ logger = logging.getLogger(__name__)
 
 _decoder: msgspec.msgpack.Decoder[wire.Request] = msgspec.msgpack.Decoder(wire.Request)
 _EMBEDDED_HEADROOM_BYTES = 1 << 30
-"""An embedded node has the host back only this much memory beyond its pages, since no operator
-has set that memory aside for it."""
+"""An embedded node pre-faults only this much of its shared memory beyond the part that pages have
+used. A served node pre-faults all of it, but no operator has set memory aside for an embedded one.
+"""
 _MAX_BACKLOG_BYTES = 4 << 20
 _ACCEPT_PAUSE_S = 0.25
 _BUSY_POLL_S, _IDLE_POLL_S = 0.02, 0.25
@@ -40,7 +41,10 @@ class _Client:
     hello: wire.Hello | None = None
     refused: bool = False
     has_missed_removals: bool = False
-    """Whether the client was notified that any page may be gone, in place of exact removals."""
+    """Whether this client has fallen too far behind in reading its socket to be sent each
+    `PagesRemoved`. It has been sent one notice that any page may be gone, and gets no more until it
+    catches up.
+    """
 
 
 class NodeServer:
@@ -60,7 +64,9 @@ class NodeServer:
         self._runtime, self._clock = runtime, runtime.clock
         self._wake = runtime.new_event_fd()
         self._accept_again_at: float | None = None
-        """When to watch the listener again, after the node has failed to accept a client."""
+        """After `accept` has failed, for example for lack of file descriptors, the time at which
+        the node tries to accept clients again. Otherwise None.
+        """
         self.loop = runtime.new_event_loop()
         self.loop.on_readable(listener.fileno(), self._accept)
         self.loop.on_readable(self._wake.descriptor, self._on_memory_touched)
@@ -79,7 +85,9 @@ class NodeServer:
             config.settings.node_name, embedded, self.node, region, self._tiers, self._clock
         )
         self._clients: dict[_Client, None] = {}
-        """An ordered set, so that the order of serving does not depend on addresses."""
+        """The connected clients. This is a dict used as an ordered set, so that clients are served
+        in a reproducible order, which a `set` of objects would not give.
+        """
         self._last_engine = self._clock()
 
     @property
@@ -238,7 +246,9 @@ class NodeServer:
             self._touch_ahead()
 
     def _touch_ahead(self) -> None:
-        """Have the host back the shared memory ahead of the pages that are allocated."""
+        """Have more of the shared memory pre-faulted, beyond the highest offset that has been
+        allocated, so that later saves need not wait for the kernel to supply physical pages.
+        """
         memory = self.node.memory
         headroom = _EMBEDDED_HEADROOM_BYTES if self._embedded else memory.capacity_bytes
         self._region.want(memory.high_water + headroom)

@@ -28,7 +28,10 @@ class TagTable:
     """
 
     def __init__(self, num_slots: int, tag_mask: int, dtype: DTypeLike = np.int64) -> None:
-        """Create an empty table. `num_slots` is a power of two, and `dtype` that of an entry."""
+        """Create an empty table of `num_slots` entries, which must be a power of two. `tag_mask`
+        selects the bits of an entry that are copied from the key to recognise it, and `dtype` is an
+        entry's type.
+        """
         self.entries: NDArray[Any] = column(num_slots, dtype)
         self._slot_mask, self._tag_mask = num_slots - 1, tag_mask
 
@@ -53,7 +56,9 @@ class TagTable:
         self.entries[first & self._slot_mask] = second & self._tag_mask | value
 
     def get_one(self, key: bytes) -> int:
-        """Return what `get` would for one packed key. Any bytes after that key are ignored."""
+        """Return the value for the one key at the start of `key`, without the fixed cost of numpy's
+        array operations. If the key is not in the table, the result has some bit of `tag_mask` set.
+        """
         first, second = _KEY.unpack_from(key)
         value: int = self.entries.item(first & self._slot_mask) ^ (second & self._tag_mask)
         return value
@@ -61,16 +66,23 @@ class TagTable:
     # For callers that read and write `entries` themselves
 
     def locate(self, keys: Keys) -> tuple[Words, Words]:
-        """Return the slot and the tag of each key."""
+        """Return two arrays: the index in `entries` at which each key is stored, and each key's
+        tag, which is the bits of the key that are stored there to recognise it.
+        """
         words = keys.view(np.int64)
         return words[:, 0] & self._slot_mask, words[:, 1] & self._tag_mask
 
     def locate_words(self, words: Words) -> tuple[Words, Words]:
-        """Return the slot and the tag of keys of which the caller has only one word each."""
+        """Return each key's index in `entries` and its tag, as `locate` does, for a caller that has
+        only 64 bits of each key. Both are taken from those 64 bits.
+        """
         return words & self._slot_mask, words & self._tag_mask
 
     def values_of(self, entries: Words, tagged: Words) -> Words:
-        """Return the value in each entry, or 0 where its tag differs from that in `tagged`."""
+        """Extract the values from entries that the caller has read from the table. `tagged` has the
+        tag of the key that was looked up for each entry. The value is 0 where the entry belongs to
+        another key.
+        """
         has_same_tag = (entries ^ tagged) & self._tag_mask == 0
         values: Words = (entries & ~self._tag_mask) * has_same_tag
         return values

@@ -60,7 +60,10 @@ def status(memory: MemoryTier, rules: Rules) -> dict[str, Any]:
 
 @lru_cache(1024)
 def _checkpoint_shares(spec: CacheSpec, layout: bytes) -> dict[Kind, float]:
-    """Return each kind of group's share of a checkpoint's size, assuming that windows are full."""
+    """Return the fraction of a checkpoint's bytes that each kind of layer group, such as
+    sliding-window or Mamba, takes up. This assumes a prompt that is longer than every sliding
+    window.
+    """
     groups = sorted(set(spec.groups), key=astuple)
     sizes: Counter[Kind] = Counter()
     for band in decode(layout).checkpoint:

@@ -67,7 +67,9 @@ async def _serve(settings: Settings, node_client: NodeClient) -> None:
 
 
 def _nodes(settings: Settings, node_client: NodeClient) -> Nodes:
-    """Return the nodes that this process answers for: its own node, or that node's fleet."""
+    """Return the object through which the admin API reaches nodes. It reaches only this process's
+    own node, or every node of the fleet if the setting `fleet` is set.
+    """
     own_node = SingleNode(settings.node_name, node_client)
     if not settings.fleet:
         return own_node

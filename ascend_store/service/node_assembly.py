@@ -53,7 +53,9 @@ class AssembledNode(NamedTuple):
 
 
 class AssemblyOptions(NamedTuple):
-    """The parts and sizes of a node that no setting reaches. Only tests replace the defaults."""
+    """The replaceable parts and the table sizes of a node that users cannot configure. Only tests
+    override the defaults.
+    """
 
     runtime: NodeRuntime = NodeRuntime()
     start_admin: Callable[..., AdminProcessSupervisor] = AdminProcessSupervisor

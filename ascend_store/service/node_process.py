@@ -107,7 +107,10 @@ def _should_exit_when_idle(
 def _repair(
     server: NodeServer, engines_folder: EnginesFolder, admin_folder: AdminFolder
 ) -> list[str]:
-    """Restore what has been deleted. Return the errors, which fail the node's health probes."""
+    """Recreate the node's runtime folders and socket, if something such as a cleaner of temporary
+    files has deleted them. Return a message for each folder that could not be restored. Such a
+    message makes the node's health probes fail.
+    """
 
     def repair_engines_folder() -> None:
         if listener := engines_folder.repair():

@@ -23,7 +23,9 @@ from ascend_store.utils import private_files
 logger = logging.getLogger(__name__)
 
 _PREDECESSOR_S = 2.0
-"""How long a node that is shutting down may still hold its lock."""
+"""How long a starting node waits for the lock on its admin folder, which a previous node that is
+shutting down may still hold.
+"""
 
 
 class SupersededError(StoreError):
@@ -90,7 +92,9 @@ class EnginesFolder:
         return listener
 
     def repair(self) -> socket.socket | None:
-        """Restore whatever has been deleted. If that includes the socket, return a new listener."""
+        """Recreate any of the engines' folder, its lock, log, marker file and socket that has been
+        deleted. Return the new listening socket if the socket was recreated, and otherwise None.
+        """
         if self.is_lost:
             self._claim_again()
         if self._has_log and not _is_same_file(self._path / socket_dir.LOG, os.fstat(2)):
@@ -145,7 +149,9 @@ class EnginesFolder:
             raise StoreError(f"{self._path} was deleted, and another process has locked it")
 
     def _dismiss_embedded_node(self) -> None:
-        """Stop an embedded node that an engine started while the served marker was missing."""
+        """Stop an embedded node that has taken this served node's folder. An engine can start one
+        while the marker file that reserves the folder is deleted.
+        """
         with suppress(node_control.NoNodeError):
             status = node_control.status(self._path, timeout_s=0.2)
             if not status["embedded"]:
@@ -163,7 +169,9 @@ class AdminFolder:
         self._lock = private_files.Lock(path, is_folder=True)
 
     def claim(self) -> None:
-        """Lock the folder, waiting briefly for a previous node. Raise `SettingsError` if busy."""
+        """Lock the admin folder for this node. Wait briefly if another node has the lock, since it
+        may be shutting down, and raise `SettingsError` if it does not let go.
+        """
         deadline = time.monotonic() + _PREDECESSOR_S
         while not self._acquire():
             if time.monotonic() > deadline:

@@ -15,10 +15,14 @@ from ascend_store.scheduler.pending_lookup import PendingLookup
 from ascend_store.scheduler.transfer import TransferReceiver
 
 SHORT_WAIT_S = 0.25
-"""How long to wait for the next page when there may be no page on its way at all."""
+"""How long a decode engine waits for a request's next page when it is doubtful that any will come:
+the request is not marked as coming from a prefill engine, or the backend is down or not configured.
+"""
 _MIN_POLL_S, _MAX_POLL_S = 0.002, 0.05
 _POLL_SHARE = 1 / 8
-"""The polling interval as a share of the wait so far. It bounds the delay that polling adds."""
+"""A decode engine that waits for a request's pages repeats its lookup after this fraction of the
+time that it has waited so far. Polling thus lengthens the wait by at most this fraction.
+"""
 
 
 class DecodeWait(TransferReceiver):
@@ -31,9 +35,12 @@ class DecodeWait(TransferReceiver):
         params: TransferParams | None,
         is_announced: bool,
     ) -> None:
-        """`is_announced` means that the request is marked as coming from a prefill engine.
+        """Begin to wait for one request's pages. `params` are those that the prefill engine sent
+        with the request, if any. `is_announced` means that the request is marked as coming from a
+        prefill engine.
 
-        Any other request may have skipped prefill, so it waits for `SHORT_WAIT_S` only.
+        A request without that mark may never have been prefilled, so it waits only `SHORT_WAIT_S`
+        for each next page.
         """
         self._disagg, self._params, self._is_announced = disagg, params, is_announced
         if params is not None:
@@ -44,7 +51,10 @@ class DecodeWait(TransferReceiver):
         """Whether `params` describe this prompt, and not another prompt of the same API call."""
         self._call_id, self._batch_id = position.call_id, params.batch if params else ""
         self._name = ""
-        """The `pages_name` of the pages that this request is registered as a reader of."""
+        """Identifies the held pages that this request is waiting to read, as `pages_name` returns
+        it. It is empty if there are none. Their hold is released when no request is waiting for
+        them any more.
+        """
         if params is not None and self._has_own_params:
             self._register_as_reader(params.name)
         self._started_at = self._progress_at = self._next_poll = disagg.clock()
@@ -55,7 +65,10 @@ class DecodeWait(TransferReceiver):
         self.is_over = False
 
     def start(self, lookup: PendingLookup) -> None:
-        """Register as a reader now, so that an abort before the first match releases the hold."""
+        """Register this request as waiting for its held pages, as soon as its keys are known. If
+        the request is then aborted before it is scheduled, `close` still releases the prefill
+        engine's hold on them.
+        """
         if not (self._has_own_params or self.is_over):
             self._register_as_reader(pages_name(lookup.chain, self._expected_hit(lookup)))
 
@@ -68,7 +81,10 @@ class DecodeWait(TransferReceiver):
         self._register_as_reader("")
 
     def _register_as_reader(self, name: str) -> None:
-        """Register as a reader of these pages instead of the previous ones. "" means none."""
+        """Record that this request waits for the held pages called `name`, and no longer for those
+        that it waited for before. An empty name means none. A hold is released when its last reader
+        leaves.
+        """
         previous, self._name = self._name, name
         if name:
             self._disagg.add_reader(self._call_id, hold_name(name, self._batch_id))
@@ -86,7 +102,10 @@ class DecodeWait(TransferReceiver):
         return min(end, chain.spec.align(params.max_tokens or end))
 
     def _should_wait(self, lookup: PendingLookup, hit: Hit, num_local: int) -> bool:
-        """Return whether to keep waiting. If so, repeat the lookup when the next poll is due."""
+        """Return whether the request should keep waiting for more pages from its prefill engine,
+        given that its latest lookup found `hit`. If so, repeat the lookup when the next poll is
+        due.
+        """
         disagg, params, chain = self._disagg, self._params, lookup.chain
         self.start(lookup)  # The keys change if the lookup has learned of a later epoch.
         end = self._expected_hit(lookup)
@@ -120,7 +139,10 @@ class DecodeWait(TransferReceiver):
         return True
 
     def _is_transfer_impossible(self, params: TransferParams, chain: HashChain) -> bool:
-        """Return whether `params` show that waiting is futile. If so, record and log why."""
+        """Return whether the prefill engine's `params` show that its pages will never hit here,
+        because it could not store them or stored them under other keys. If so, log why, and set
+        `miss_reason` where one applies.
+        """
         warn, own = self._disagg.warn, chain.scope.namespace.id
         if params.refusal is not None:
             self.miss_reason = Reason.HANDOVER_REFUSED

@@ -12,22 +12,38 @@ class TransferParams(NamedTuple):
     """The prefill engine's message to the decode engine, which must treat it as untrusted."""
 
     sender: str = ""
-    """A random id, which is new at each start of a prefill engine."""
+    """Identifies the prefill engine. It is a random id, which is new at each start of that
+    engine.
+    """
     namespace: str = ""
     num_tokens: int = 0
-    """The length of the hit that the prefill engine has stored."""
+    """How many of the prompt's tokens the prefill engine has stored for the decode engine to
+    load.
+    """
     name: str = ""
-    """A digest of the last page's key, from which the reader can tell whether its keys match."""
+    """A digest of the key of the last page that the prefill engine has stored. The decode engine
+    computes the same digest, to check that both engines give the prompt the same keys.
+    """
     refusal: Reason | None = None
     """The reason why the pages will not arrive, or None if they should."""
     prompt_index: int = 0
-    """The index, in the batch, of the prompt that `num_tokens` and `name` describe."""
+    """An API call may have several prompts, but its response has only one `TransferParams`. This is
+    the index of the prompt that `num_tokens` and `name` describe.
+    """
     scope: str = ""
-    """A digest of every input to the batch's keys except the tokens."""
+    """A digest of everything besides the tokens that goes into the keys of this API call's pages,
+    such as the namespace and the epoch. With it, the decode engine can check the keys of the call's
+    other prompts.
+    """
     max_tokens: int = 0
-    """No prompt of the batch is stored beyond this many tokens. 0 means no limit."""
+    """The prefill engine stores at most this many tokens of each prompt in the API call. 0 means no
+    limit.
+    """
     batch: str = ""
-    """The batch's id, by which a reader releases its own hold and not another call's."""
+    """A random id that the prefill engine gave this API call. It is part of the name of each hold
+    on the call's pages, so that the decode engine does not release another call's hold on the same
+    pages.
+    """
 
 
 class BatchPosition(NamedTuple):
@@ -39,12 +55,15 @@ class BatchPosition(NamedTuple):
 
 
 def scope_digest(chain: HashChain) -> str:
-    """Return the value of `TransferParams.scope` for this chain."""
+    """Return a digest of everything besides the tokens that goes into this chain's keys, such as
+    the namespace and the epoch. The prefill engine sends it as `TransferParams.scope`.
+    """
     return digest(chain.scope.prefix.hex())
 
 
 def pages_name(chain: HashChain, end: int) -> str:
-    """Return the name of the pages that make a hit of `end` tokens, or "" if there are none.
+    """Return a name for the pages that hold the first `end` tokens of a chain, or "" if there are
+    none. The name is a digest of the last page's key, and the hold on the pages is named after it.
 
     Both sides can compute the name, so a reader without `TransferParams` can still release them.
     """
@@ -54,5 +73,8 @@ def pages_name(chain: HashChain, end: int) -> str:
 
 
 def hold_name(name: str, batch_id: str) -> str:
-    """Return the name of a hold. Without a batch id, it names the oldest hold on these pages."""
+    """Return the name under which the node holds the pages called `name` for the API call
+    `batch_id`. If `batch_id` is empty, the node takes the result to mean its oldest hold on those
+    pages.
+    """
     return f"prompt/{name}{HOLDER_MARK}{batch_id}" if batch_id else f"prompt/{name}"

@@ -58,14 +58,19 @@ class PrefillTransfer(TransferSender):
         self._hold()
 
     def on_save(self) -> None:
-        """Replace the hold once half of its TTL has passed, since a prefill may outlast it."""
+        """Called when the request saves pages. If half of the TTL of the node's hold on its pages
+        has passed, replace that hold with a new one, since a long prefill may outlast the TTL.
+        """
         if self._disagg.clock() > self._held_at + self._disagg.timeout_s / 2:
             self._hold()
 
     def on_save_dropped(self, reason: Reason, runs: Sequence[PageCopy]) -> None:
-        """Refuse the transfer if the decode engine needs any of these pages.
+        """Handle a save of this request that was dropped. If the decode engine needs any of the
+        pages in `runs`, mark the transfer as refused for `reason`, so that it does not wait for
+        them.
 
-        It needs the full pages and those at the transfer's end, but no earlier resume point.
+        The decode engine needs every full page, and the short page and checkpoint at the transfer's
+        end. It does not need those of an earlier resume point.
         """
         for run in runs:
             is_full_page = not run.owner.is_checkpoint and not run.end % self._page_tokens
@@ -76,9 +81,11 @@ class PrefillTransfer(TransferSender):
         self._params = self._params._replace(refusal=self._params.refusal or reason)
 
     def transfer_params(self) -> TransferParams:
-        """End the request, and return the params for its response.
+        """End the request's prefill, and return the parameters that its response carries to the
+        decode engine.
 
-        If it is the last request of its batch, this renews all of the batch's holds.
+        If this is the last running request of its API call, the holds on the pages of all that
+        call's requests are renewed.
         """
         self._leave_batch()
         if not self._batch.num_running:
@@ -90,7 +97,9 @@ class PrefillTransfer(TransferSender):
         return self._params
 
     def abort(self) -> None:
-        """End the request and release its batch's holds, since the call will have no response."""
+        """End an aborted request. Release the holds on its pages and on those of its API call's
+        finished requests, since the call will have no response and no decode engine will read them.
+        """
         self._leave_batch()
         self._release_own_hold()
         while self._batch.held:

@@ -27,8 +27,10 @@ _MAX_BACKOFF_STEPS = 6
 _MAX_SENDERS = 1024
 _MAX_WARNINGS = 64
 ANY_SENDER, NO_SENDER = "any", "none"
-"""Stand-ins for the sender of a request without `TransferParams`. `ANY_SENDER` is for a request
-that is marked as coming from a prefill engine, and `NO_SENDER` for one that is not."""
+"""A decode engine tracks timeouts for each prefill engine, by the id in `TransferParams.sender`.
+These two ids are used for requests without such params: `ANY_SENDER` if the request is marked as
+coming from a prefill engine, and `NO_SENDER` if it is not.
+"""
 
 
 @dataclass(eq=False)
@@ -39,13 +41,17 @@ class PromptBatch:
     arrived: set[BatchPosition] = field(default_factory=set)
     num_running: int = 0
     held: set[str] = field(default_factory=set)
-    """The names of the pages that are held for its finished requests."""
+    """For each finished request of this API call whose pages the node is holding, the name that
+    `pages_name` gives those pages.
+    """
     finished_at: float = inf
     """When a request of the batch last finished."""
 
 
 class HoldClient(Protocol):
-    """The calls that a transfer makes to the node. `LookupClient` describes the other two."""
+    """The calls with which a P/D transfer creates, renews and releases its holds on the node.
+    `LookupClient` implements them, and documents `create_hold` and `release_hold`.
+    """
 
     def create_hold(self, name: str, runs: Sequence[PageRun], seconds: float) -> bool: ...
 
@@ -56,14 +62,21 @@ class HoldClient(Protocol):
 
 
 class _Timeouts(NamedTuple):
-    """How many waits in a row for one sender have timed out, and when the last one did."""
+    """How many of a decode engine's waits for one prefill engine's pages have timed out in a row,
+    and when the last of them did.
+    """
 
     number: int = 0
     last_at: float = -inf
 
 
 class DisaggScheduler:
-    """The state that one engine's transfers share: batches, readers of holds, and backoff."""
+    """The state that all P/D transfers of one engine share.
+
+    On a prefill engine, it groups requests by API call and renews the holds on their pages. On a
+    decode engine, it counts the requests that wait for each hold, and backs off from a prefill
+    engine whose pages do not arrive.
+    """
 
     def __init__(self, pool: HoldClient, timeout_s: float, clock: Callable[[], float]) -> None:
         self.pool, self.timeout_s, self.clock = pool, timeout_s, clock
@@ -77,7 +90,8 @@ class DisaggScheduler:
     def join_batch(self, position: BatchPosition) -> PromptBatch:
         """Add a request to its API call's batch, and return the batch.
 
-        A client may reuse a call's id, so a position that is taken starts a new batch.
+        A client may reuse an API call's id. So if the batch with that id already has a request with
+        the same prompt index and sample index, this request starts a new batch.
         """
         batch = self._batches.get(position.call_id)
         if batch is None or position in batch.arrived:
@@ -111,7 +125,9 @@ class DisaggScheduler:
         self._num_readers[call_id, hold] += 1
 
     def remove_reader(self, call_id: str, hold: str) -> None:
-        """Release the hold if this was its last reader. A call's equal prompts share one hold."""
+        """Record that one request of this API call no longer needs the pages of `hold`, and release
+        the hold if no other request of the call does. Requests with equal prompts share one hold.
+        """
         self._num_readers[call_id, hold] -= 1
         if not self._num_readers[call_id, hold]:
             del self._num_readers[call_id, hold]
@@ -127,11 +143,16 @@ class DisaggScheduler:
         return number > 0 and self.clock() < last_at + (2 ** (number - 1) - 1) * self.timeout_s
 
     def on_pages_arrived(self, sender: str) -> None:
-        """End the backoff for this prefill engine."""
+        """Record that pages from the prefill engine `sender` have arrived. This clears its count of
+        timeouts, so that requests wait for its pages again.
+        """
         self._timeouts.pop(sender, None)
 
     def on_wait_timed_out(self, sender: str, since: float) -> None:
-        """Count a wait that began at `since` and timed out. Overlapping waits count as one."""
+        """Record that a request, which began to wait at `since`, has timed out waiting for pages
+        from the prefill engine `sender`. This lengthens the backoff from that engine. Waits that
+        overlap in time count as one.
+        """
         number, last_at = self._timeouts.get(sender, _Timeouts())
         if since < last_at:
             return
@@ -147,7 +168,9 @@ class DisaggScheduler:
             )
 
     def warn(self, text: str, *values: object) -> None:
-        """Log each distinct warning once. Users choose the values, so the total is limited too."""
+        """Log a warning, unless the same text has been logged with the same values. At most
+        `_MAX_WARNINGS` are ever logged, because the values come from clients' requests.
+        """
         if len(self._warned) < _MAX_WARNINGS and (text, *values) not in self._warned:
             self._warned.add((text, *values))
             logger.warning(text, *values)

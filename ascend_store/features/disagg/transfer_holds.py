@@ -42,17 +42,23 @@ class TransferHolds(HoldPolicy):
         self._holds: RetentionSet[_Hold] = memory.retention.holds
         self._ids = itertools.count()
         self._by_name: dict[str, list[_Hold]] = {}
-        """The holds by their name without the holder's suffix, oldest first."""
+        """The holds, oldest first, by the part of their name before `HOLDER_MARK`. That part
+        identifies the pages, and the rest identifies the API call that holds them.
+        """
         self._by_key: dict[bytes, list[_Hold]] = {}
         self.held_keys = self._by_key
         self._to_discard: list[PageRun] = []
-        """Released pages in transit that cannot be discarded until their write has ended."""
+        """Pages that were stored only for a P/D transfer, and whose hold has ended while they were
+        still being written. `tick` tries again to delete them.
+        """
         self._backend = next(
             (each for each in write_backs if each.tier_client.tier is Tier.BACKEND), None
         )
 
     def attach(self, plugins: Plugins) -> None:
-        """Become the node's hold policy, and the handler of the three messages about holds."""
+        """Register this object with the node as its `HoldPolicy`, and as the handler of the
+        messages `CreateHold`, `RenewHold` and `ReleaseHold`.
+        """
         plugins.set_hold_policy(self)
         plugins.add_message_handler(wire.CreateHold, self.create)
         plugins.add_message_handler(
@@ -112,7 +118,9 @@ class TransferHolds(HoldPolicy):
                 self._end(hold)
 
     def filter_arrivals(self, rows: Rows) -> Rows:
-        """Discard new pages in transit whose holds have already ended. Return the other rows."""
+        """Of these newly stored pages, delete those that were meant only for a P/D transfer whose
+        hold has already ended. Return the rows of the others.
+        """
         if not len(rows) or not self._memory.is_in_transit(rows):
             return rows
         keys = split_keys(b"".join(pages.keys for pages in self._memory.pages(rows)))
@@ -149,14 +157,19 @@ class TransferHolds(HoldPolicy):
                         self._end(hold)
 
     def _find(self, name: str) -> list[_Hold]:
-        """Return the holds with this name. A name without a holder selects the oldest holder."""
+        """Return the holds with this name. A name without `HOLDER_MARK` identifies only the pages
+        and not who holds them, and then selects the holds that have the same full name as the
+        oldest hold on those pages.
+        """
         holds = self._by_name.get(_without_holder(name), [])
         if holds and HOLDER_MARK not in name:
             name = holds[0].request.name
         return [hold for hold in holds if hold.request.name == name]
 
     def _send_outcome(self, hold: _Hold, error: Reason | None) -> None:
-        """Tell the client whether its pages in transit have reached the backend.
+        """Send the hold's client a `HoldDelivered`, which reports that the pages have reached the
+        backend, or the `error` that prevented it. Only a hold on pages that exist just for the
+        transfer gets this reply.
 
         An engine that holds ordinary pages does not wait for the outcome, and may not be reading.
         """

@@ -35,20 +35,26 @@ logger = logging.getLogger(__name__)
 
 _HEARTBEAT_S = 1.0
 _SILENT_S = 6.0
-"""A node whose last heartbeat is older than this is not waited for."""
+"""An admin call to the fleet does not wait for a node whose last heartbeat is older than this. It
+reports that node as unreached.
+"""
 _LIST_EVERY_BEATS = 10
 _APPLY_RULES = "FollowRules"
 _REDIS_ERRORS = (RedisError, OSError)
 
 
 class _Request(msgspec.Struct, tag="_Ask"):
-    """A call that the sender wants other nodes to run. The tag is part of the wire format."""
+    """An admin call that one node publishes through Redis for other nodes of its fleet to run. The
+    msgspec tag is part of the wire format, and must not change.
+    """
 
     id: bytes
     sender: str
     call: HandlerCall
     deadline: float
-    """The time, by Redis's clock, after which a node that was suspended must ignore the call."""
+    """The time, by Redis's clock, at which the sender stops waiting for replies. A node that
+    receives the call later, for example because it was suspended, does not run it.
+    """
 
 
 class _Reply(msgspec.Struct, tag="_Reply"):
@@ -60,7 +66,10 @@ class _Reply(msgspec.Struct, tag="_Reply"):
 
 
 class _Notice(msgspec.Struct, tag="_Notice"):
-    """Announces that a node has joined or left. An echo tests the sender's own subscription."""
+    """A message through Redis that a node has joined or left the fleet, upon which the others read
+    the list of nodes again. With `is_echo`, it is instead a message that a node sends to itself, to
+    test that its subscription works.
+    """
 
     is_echo: bool = False
 
@@ -69,7 +78,9 @@ _decoder: msgspec.msgpack.Decoder[Any] = msgspec.msgpack.Decoder(_Request | _Rep
 
 
 class Fleet:
-    """Implements `Nodes` for a node in a fleet, and serves the calls of the other nodes."""
+    """Lets this node's admin API reach every node of its fleet, by implementing the `Nodes`
+    interface over Redis pub/sub. It also runs the calls that the other nodes send to this one.
+    """
 
     def __init__(self, own: SingleNode, settings: Settings, node_client: NodeClient) -> None:
         self.name, self._own, self._node_client = own.name, own, node_client
@@ -177,7 +188,9 @@ class Fleet:
             del self._replies[request.id]
 
     def _silence_s(self, name: str) -> float:
-        """Return the time since a node's last heartbeat, or 0 if that heartbeat is recent."""
+        """Return the seconds since the named node's last heartbeat if that is more than
+        `_SILENT_S`, so that the node counts as unreachable. Otherwise return 0.
+        """
         silence_s = self._registry.now() - self._registry.seen_at.get(name, 0)
         return silence_s if silence_s > _SILENT_S else 0
 
@@ -283,7 +296,9 @@ class Fleet:
             return HandlerReply(code=error.code, error=str(error))
 
     def _report_state(self, state: str, error: str = "") -> None:
-        """Update the node's status, and log a change of state once instead of at each attempt."""
+        """Show the state of the connection to the fleet's Redis in the node's status. Log only when
+        an error begins or the connection comes up, and not at each attempt to reconnect.
+        """
         label, before = self._url.label, self._status
         if error and not before.get("error"):
             logger.warning("the fleet (%s) is %s: %s", label, state, error)

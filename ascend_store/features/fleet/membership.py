@@ -9,7 +9,8 @@ from ascend_store.v1 import admin_pb2 as pb
 
 
 def membership(node: str, has_disk: bool, now: float) -> pb.Rule:
-    """Return the rule that lists a node as a member, for `RuleStore.dated` to timestamp.
+    """Return the rule that makes `node` a member of its fleet, so that invalidations wait for it.
+    The caller must timestamp the rule with `RuleStore.dated`.
 
     The rule of a node with a disk never expires, because the node's pages outlast its process.
     """

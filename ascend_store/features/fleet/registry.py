@@ -25,7 +25,9 @@ _SETTLE_S = 3.0
 _PREFIX = "as1-fleet"
 _NODES, _RULES = f"{_PREFIX}-nodes", f"{_PREFIX}-rules"
 _VERSION, _CREATED_AT = b"stamp", b"born"
-"""The two fields of the rules' hash that are not rules."""
+"""The fleet's rules are the fields of one Redis hash, which has these two extra fields: a random
+value that changes whenever rules are written, and the time at which the hash was created.
+"""
 
 
 def connect(url: Url) -> Any:
@@ -42,17 +44,27 @@ def connect(url: Url) -> Any:
 
 
 class FleetRegistry:
-    """One node's view of the fleet. It uses Redis's clock, so the hosts' clocks need not agree."""
+    """Keeps one node's list of the fleet's nodes, and its rules, in sync with the copies in Redis.
+    All times are by Redis's clock, so the hosts' clocks need not agree.
+    """
 
     def __init__(self, client: Any, db: int, name: str, rules: RuleStore) -> None:
         self.seen_at: dict[str, float] = {}
-        """The time of each node's last heartbeat."""
+        """Maps the name of each node in the fleet to the time of its last heartbeat, by Redis's
+        clock.
+        """
         self._created_at = 0.0
-        """When the rules' hash was created in Redis. A Redis that restarts empty resets it."""
+        """When the Redis hash that stores the fleet's rules was created. A recent time means that
+        Redis has restarted without its data, and that the nodes may not have restored all rules
+        yet.
+        """
         self._client, self._db, self._name, self._rules = client, db, name, rules
         self._offset_s = 0.0
         self._version: bytes | None = None
-        """The random version that the rules in Redis had when they were last equal to ours."""
+        """The version stamp that the rules in Redis had when they were last known to equal this
+        node's. It is None if they may differ. If Redis has another stamp, the next heartbeat syncs
+        the rules.
+        """
         rules.listeners.append(self._on_rule_changed)
 
     @property
@@ -65,11 +77,16 @@ class FleetRegistry:
         return time.monotonic() + self._offset_s
 
     def channel(self, node: str = "") -> str:
-        """Return a node's channel, or that of all nodes. Redis shares channels across databases."""
+        """Return the name of the Redis pub/sub channel for messages to `node`, or to all nodes if
+        `node` is empty. The name includes the database's number, because Redis shares channels
+        across databases.
+        """
         return f"{_PREFIX}-{self._db}-{node}"
 
     async def heartbeat(self) -> bool:
-        """Mark this node as alive, and exchange changed rules. Return True if it was not listed."""
+        """Record this node's heartbeat in Redis, and sync the rules with Redis if either side has
+        changed them. Return True if this node was not in Redis's list of nodes before.
+        """
         seconds, micros = await self._client.time()
         self._offset_s = seconds + micros / 1e6 - time.monotonic()
         batch = self._client.pipeline(transaction=False)
@@ -118,7 +135,9 @@ class FleetRegistry:
         await batch.execute()
 
     def _own_fields(self) -> dict[bytes, bytes]:
-        """Return this node's rules as fields of the hash: each serialized rule, by its digest."""
+        """Return this node's rules in the form in which Redis stores them: a dict from the digest
+        of each serialized rule to that serialized rule.
+        """
         packed = (rule.SerializeToString(deterministic=True) for rule in self._rules)
         return {hashlib.sha256(each).digest()[:16]: each for each in packed}
 
@@ -127,7 +146,9 @@ class FleetRegistry:
 
 
 def adopt(rules: RuleStore, theirs: list[pb.Rule]) -> None:
-    """Merge other nodes' rules, and log each one that wins and that an operator made."""
+    """Merge rules from other nodes into this node's `rules`. Log each rule that takes effect here,
+    if an operator made it rather than a node.
+    """
     for rule in rules.merge(theirs):
         if rule.author:
             fields = {"rule": rule.name, "author": rule.author}

@@ -20,11 +20,16 @@ class _Keep(Retention):
     name: str
     """The name by which a later request can release or replace this keep."""
     last_key: bytes
-    """The last key of the request's chain, by which the conversation's next turn is recognized."""
+    """The key at the end of the kept request's tokens. A later request that contains this key is
+    the conversation's next turn, and its keep may replace this one. It is empty while the request
+    is running.
+    """
 
 
 class NodeHints(BackgroundTask):
-    """Carries out keeps, releases and last-turn hints, as far as the operator allows them.
+    """Carries out the hints in requests on the node: to keep a request's pages for a time, to
+    release an earlier keep, and to evict a finished conversation first. The setting `max_keep`
+    limits how long a keep lasts.
 
     `shared_prefixes` must be registered as an observer of the node.
     """

@@ -25,7 +25,9 @@ KEY = "ascend_store"
 RETAIN, RELEASE = "cpu.retain", "cpu.release"
 MAX_ACTIONS = 16
 _MAX_KEEPS = 2
-"""The limit for one request. Keeping a long prompt occupies the node's thread for milliseconds."""
+"""The most keeps that one request's hints may ask for. There is a limit because keeping a long
+prompt occupies the node's thread for milliseconds.
+"""
 _FIELDS = ("keep", "last_turn", "store")
 _MAX_NAME_CHARS = 256
 _DEFAULT_RETAIN_TTL_S = 300
@@ -44,7 +46,8 @@ class HintParser:
         self._logged: set[str] = set()
 
     def read(self, actions: Sequence[Action], other_fields: object = None) -> Hint | None:
-        """Return what the pool's own actions ask for, or None if they ask for nothing.
+        """Parse the hint actions of one request that are meant for the pool. Return them combined
+        into one `Hint`, or None if they ask for nothing.
 
         `other_fields` is everything else that the client has sent. It is only searched for an
         opt-out from storing. Such an opt-out also applies if it is in an action that is refused.
@@ -105,7 +108,9 @@ class HintParser:
         return hint._replace(keeps=tuple(keeps.items()))
 
     def _refuse(self, requirement: str, value: object) -> None:
-        """Count a malformed value. Log it if it is the first to break this requirement."""
+        """Reject a malformed `value` in a hint, and count it in the metrics. `requirement` is the
+        text of the rule that it breaks. Only the first value that breaks each rule is logged.
+        """
         self._counts[REFUSED + HintRefusal.MALFORMED] += 1
         if requirement not in self._logged:
             self._logged.add(requirement)
@@ -122,7 +127,9 @@ class HintPlugin(SchedulerPlugin):
         counts: Counter[str],
         random_bytes: Callable[[int], bytes] = os.urandom,
     ) -> None:
-        """`counts` is `StatsReporter.counts` of the scheduler that this plugs into."""
+        """Create the plugin. It counts honoured and refused hints in `counts`, which must be the
+        scheduler's `StatsReporter.counts`, so that they are reported to the node.
+        """
         self.parser = HintParser(counts)
         self._pool = pool
         self._random_bytes = random_bytes
@@ -172,7 +179,10 @@ class HintedRequest:
         saves_output: bool,
         hint_id: bytes,
     ) -> None:
-        """`points` are the resume points in the request's prompt."""
+        """Prepare the messages for one request. `points` has the token positions in its prompt at
+        which a later hit can end, and `saves_output` is whether the engine also saves its generated
+        tokens.
+        """
         self.hint = hint
         self._chain = chain
         self._saves_output = saves_output
@@ -180,7 +190,11 @@ class HintedRequest:
         self._id = hint_id
 
     def message(self, num_tokens: int, has_ended: bool) -> HintMessage:
-        """Return the message for the node. At the request's end, that end is a resume point too."""
+        """Return the message that asks the node to carry out this request's hint.
+
+        If the request `has_ended` after `num_tokens` tokens and its output is saved, the hint also
+        covers the pages of that output.
+        """
         chain, spec, hint = self._chain, self._chain.spec, self.hint
         if has_ended and self._saves_output:
             self._points.add(spec.align(min(num_tokens, chain.end)))
@@ -202,7 +216,10 @@ class HintedRequest:
         )
 
     def _pages_to_keep(self, end: int) -> tuple[tuple[bytes, int], ...]:
-        """Return the pages of a hit at each resume point, as packed keys and each page's size."""
+        """Return the pages that a keep must retain so that a later request can hit up to any of
+        this request's resume points, the last of which is `end`. Each element is (the concatenated
+        keys of some pages, the bytes of each of those pages).
+        """
         chain, pages = self._chain, []
         for span in pages_for_resume_points(chain.spec, end, sorted(self._points - {0})):
             layout = chain.shards.layout_entry.layout

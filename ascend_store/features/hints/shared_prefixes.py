@@ -11,11 +11,16 @@ from ascend_store.protocol import wire
 _NUM_MARKS = 1 << 19
 _MAX_MARK = (1 << 32) - 1
 _NO_MARK, _FORK = 0, 1
-"""Any higher mark is the hash of the id of the request whose prompt ended at that key."""
+"""The special values that `SharedPrefixTable` stores for a key: nothing is known, or two
+conversations diverge after this key. Any higher value means that a prompt ended at the key, and is
+a hash of that request's id.
+"""
 
 
 class SharedPrefixTable(NodeObserver):
-    """Marks the keys at which prompts end, and the keys at which they fork.
+    """Finds out how much of a prompt other conversations share, such as a system prompt. It does so
+    by marking the keys at which prompts end, and the keys after which two prompts diverge
+    (*forks*).
 
     The first prompt that continues from the end of an earlier prompt is that conversation's next
     turn. Any other overlap with an earlier prompt is a fork, and all keys up to a fork are shared.
@@ -29,7 +34,10 @@ class SharedPrefixTable(NodeObserver):
     def on_lookup_answered(
         self, engine: wire.EngineInfo | None, lookup: wire.LookupRequest, found: wire.LookupResult
     ) -> None:
-        """Mark where the prompt leaves the earlier prompts, and where it ends."""
+        """Update the table from one lookup. Mark the last key that the prompt has in common with
+        earlier prompts as a fork, unless the prompt is a conversation's next turn. Also mark the
+        key at which the prompt ends.
+        """
         seen_bytes = found.num_seen * KEY_BYTES
         has_new_keys = seen_bytes < len(lookup.prefix)
         own_mark = zlib.crc32(lookup.request_id.encode()) | 2  # `hash` varies between processes.

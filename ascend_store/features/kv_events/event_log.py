@@ -34,7 +34,10 @@ class PageEvent(NamedTuple):
 
 
 class PageEventLog(NodeObserver):
-    """A ring buffer of events. Readers track their own positions, so slow ones cost nothing."""
+    """A ring buffer of the latest events in which a page was stored in a tier or removed from one,
+    for the WatchEvents RPC. Each reader tracks its own position, so a slow reader costs the node
+    nothing.
+    """
 
     def __init__(self, clock: Callable[[], float], size: int = NUM_LOGGED_EVENTS) -> None:
         self.stream_id = secrets.token_hex(8)
@@ -78,7 +81,10 @@ class PageEventLog(NodeObserver):
         return PageEvent(number + 1, *keys, *times, *self._labels[slot])
 
     def _append(self, keys: bytes, parents: bytes, stored_at: ArrayLike, label: object) -> None:
-        """Add one event for each key. A batch that wraps around the ring is split in two."""
+        """Add an event for each page in `keys`. `label` is the tuple (tier, owner, reason,
+        size_bytes), which all of these events share. A batch that passes the end of the ring buffer
+        is added in two parts.
+        """
         start, count = self.sequence % self._size, len(keys) // KEY_BYTES
         if (room := self._size - start) < count:
             cut, times = room * KEY_BYTES, np.broadcast_to(stored_at, count)
@@ -95,5 +101,7 @@ class PageEventLog(NodeObserver):
 
 @lru_cache(4096)
 def _intern(label: object) -> object:
-    """Intern a label, since a tuple for each event would cause long garbage collection pauses."""
+    """Return one shared instance of this (tier, owner, reason, size_bytes) tuple. Keeping a
+    separate tuple for each logged event would cause long garbage collection pauses.
+    """
     return label

@@ -20,14 +20,19 @@ from ascend_store.protocol import wire
 
 _BATCH_BYTES = 1024 * KEY_BYTES
 _MAX_WAITING_BYTES = 4 << 20
-"""With a longer queue of keys, the engines are told to withdraw all pages instead."""
+"""The most bytes of removed pages' keys that may wait to be sent to the engines. Beyond that, the
+engines get a single notice that any page may have been removed.
+"""
 
 Subscribers = Callable[[], Iterable[tuple[NamespaceInfo, Send]]]
-"""Returns the namespace of each engine that wants notices, and the way to send it one."""
+"""A function that returns a pair for each engine that has asked to be notified of removed pages:
+its namespace, and the function that sends it a message.
+"""
 
 
 class EvictionNotifier(NodeObserver, BackgroundTask):
-    """Sends a `PagesRemoved` notice once a page is neither in memory nor on the disk.
+    """Sends `PagesRemoved` to the engines that publish KV events, once a page is neither in the
+    node's memory nor on its disk.
 
     If the disk cannot say whether it has a page, the page counts as removed. That is harmless,
     because the engine's next lookup finds the page and announces it again.
@@ -40,7 +45,10 @@ class EvictionNotifier(NodeObserver, BackgroundTask):
         subscribers: Subscribers,
         guard: FeatureGuard,
     ) -> None:
-        """`guard` covers the replies of the disk, which do not come through the observer list."""
+        """Create the notifier. It handles the disk's replies through `guard`, so that an exception
+        there turns off this feature and does not end the node. The node guards its other methods
+        itself.
+        """
         self._memory, self._subscribers, self._guard = memory, subscribers, guard
         self._disk = next((each for each in tier_clients if each.tier is Tier.DISK), None)
         self._waiting: deque[tuple[Tier, bytes, PageOwner | None]] = deque()
@@ -53,7 +61,9 @@ class EvictionNotifier(NodeObserver, BackgroundTask):
         return bool(self._waiting) and not self._is_querying_disk
 
     def tick(self) -> None:
-        """Send one batch of notices, or first query the disk for that batch's pages."""
+        """Notify the engines of the next batch of removed pages. If the pages have left memory and
+        the node has a disk, first ask the disk which of them it still has, and leave those out.
+        """
         if self._waiting_bytes > _MAX_WAITING_BYTES:
             self.withdraw_all()
         if not self.has_more:
@@ -102,7 +112,10 @@ class EvictionNotifier(NodeObserver, BackgroundTask):
                 send(wire.PagesRemoved(keys=removed))
 
     def _subscribers_for(self, owner: PageOwner | None) -> list[tuple[NamespaceInfo, Send]]:
-        """Return the subscribers in the owner's namespace, or all if the disk gave no owner."""
+        """Return the engines to notify about the removal of pages of this owner, which are the
+        subscribed engines in its namespace. If `owner` is None, as for the disk's evictions, return
+        all subscribed engines.
+        """
         return [
             (info, send)
             for info, send in self._subscribers()

@@ -38,11 +38,15 @@ class BlocksRemoved(NamedTuple):
 class _Page(NamedTuple):
     seen_at: float
     blocks: list[tuple[int, Sequence[bytes]]]
-    """The page's blocks, as pairs of a group and the hashes of its blocks."""
+    """The engine's blocks that this page covers. For each KV cache group there is one pair of the
+    group's index and the hashes of those blocks.
+    """
 
 
 class KVEventTracker(SchedulerPlugin):
-    """Turns the pool's pages into events about blocks, since routers track blocks.
+    """Produces the engine's KV events for what the pool stores and removes. The pool works in
+    pages, but routers track the engine's blocks, so each page is reported as the blocks that it
+    covers.
 
     Pages overlap, so each block has a refcount, and is announced and withdrawn once. A lookup's
     result or a job's outcome can reach the scheduler after the notice that its page was removed.
@@ -58,13 +62,17 @@ class KVEventTracker(SchedulerPlugin):
         clock: Callable[[], float],
         max_pages: int = MAX_PAGES,
     ) -> None:
-        """Only pages in the tier `farthest`, or a nearer one, are announced."""
+        """Create a tracker that announces a page to routers only if it is in the tier `farthest` or
+        a nearer one, in the order memory, disk, backend.
+        """
         self._spec, self._farthest, self._clock, self._max_pages = spec, farthest, clock, max_pages
         self._pages: OrderedDict[bytes, _Page] = OrderedDict()
         self._refcounts: list[Counter[bytes]] = [Counter() for _ in spec.groups]
         self._removed_at: OrderedDict[bytes, float] = OrderedDict()
         self._forgotten_at = -inf
-        """`_removed_at` may lack removals up to this time, so older results are ignored."""
+        """The time up to which the tracker has forgotten which pages were removed. The result of a
+        lookup or a copy that began earlier is ignored, since its pages may have been removed since.
+        """
         self._changes: list[BlocksStored | BlocksRemoved] = []
 
     def take_changes(self) -> list[BlocksStored | BlocksRemoved]:
@@ -82,7 +90,10 @@ class KVEventTracker(SchedulerPlugin):
     def _on_lookup_result(
         self, source: EventSource | None, chain: HashChain, result: LookupResult, started_at: float
     ) -> None:
-        """Announce the pages that were found, and withdraw those that left without a notice."""
+        """Bring the KV events in line with a lookup's result. Emit `BlocksStored` for the pages
+        that it found, and `BlocksRemoved` for announced pages that it shows to be gone, although
+        the node sent no notice.
+        """
         step = self._spec.alignment
         for is_checkpoint, tiers in ((False, result.prefix), (True, result.checkpoints)):
             if not (is_checkpoint or self._spec.has_prefix):
@@ -117,7 +128,9 @@ class KVEventTracker(SchedulerPlugin):
                 self._add(source, pages, run.owner.is_checkpoint, started_at)
 
     def on_pages_removed(self, keys: bytes | None, now: float) -> None:
-        """Withdraw these pages, or all pages if `keys` is None."""
+        """Emit `BlocksRemoved` events for the pages with these keys, which the node has removed. If
+        `keys` is None, emit them for every page that has been announced.
+        """
         if keys is None:
             self._changes += [
                 BlocksRemoved(group_id, [*hashes])
@@ -143,7 +156,10 @@ class KVEventTracker(SchedulerPlugin):
         is_checkpoint: bool,
         started_at: float,
     ) -> None:
-        """Announce the new blocks of these pages. Each page is a key and its end in tokens."""
+        """Emit `BlocksStored` events for those blocks of `pages` that have not been announced yet.
+        Each page is given as (its key, the token position at which it ends). A page that was
+        removed after `started_at` is skipped.
+        """
         if source is None or started_at < self._forgotten_at:
             return
         spec, now = self._spec, self._clock()
@@ -194,7 +210,10 @@ class KVEventTracker(SchedulerPlugin):
 
 
 def hashes_of(source: EventSource, blocks: range, per_block: int) -> Sequence[bytes]:
-    """Return the hash of each block, which is the last of the `per_block` hashes that it spans."""
+    """Return the engine's hash of each of a request's blocks in the range `blocks`. The engine may
+    hash at a finer grain, with `per_block` hashes for each block, and a block's hash is then the
+    last of those.
+    """
     first, stop = (blocks.start + 1) * per_block - 1, blocks.stop * per_block
     return source.block_hashes[first:stop:per_block]
 

@@ -25,8 +25,12 @@ class MissCause(NamedTuple):
     shed_for: Reason | None = None
     """For `Reason.SAVE_SHED`, why the save was dropped."""
     near_miss: NearMiss | None = None
-    """A similar namespace that has the pages, or may have them."""
+    """Another namespace of the same model that has stored the missed tokens, or may have, together
+    with the settings in which it differs. It is None if there is no such namespace.
+    """
     is_guess: bool = False
-    """True if the other namespace or layout may have the pages, but no search has confirmed it."""
+    """Whether this cause is only a guess: an engine with a similar namespace or another layout may
+    have stored the missed tokens, but no search has confirmed that.
+    """
     node: str = ""
     """For pages that were found on another node, the name of that node."""

@@ -32,7 +32,9 @@ from ascend_store.node.plugins import NodeObserver
 from ascend_store.protocol import wire
 
 CauseSpans = tuple[tuple[int, MissCause], ...]
-"""Pairs of a token position and a cause. Each span starts where the previous one ends."""
+"""The causes of a prompt's misses, as (end, cause) pairs in the prompt's order. Each cause applies
+to the tokens from the previous pair's `end` up to its own.
+"""
 
 _PAGE_LOSS_REASONS = {
     Reason.EVICTED,
@@ -44,11 +46,14 @@ _PAGE_LOSS_REASONS = {
     Reason.SAVE_SHED,
     Reason.DECLINED,
 }
-"""The recorded reasons that are reported as they are. Any other explains a `SAVE_SHED`."""
+"""The reasons for a page's loss that a miss reports directly. Any other reason that is recorded for
+a page is why its save was dropped, and is reported as the detail of a `SAVE_SHED` miss.
+"""
 _EVICTED_CODE = REASONS.index(Reason.EVICTED)
 _MAX_SPANS = 64
 _MAX_ALTERNATIVES = 4
-"""The most earlier epochs, other layouts and near misses (of each) that are searched.
+"""To explain a miss, the classifier looks for the same tokens under other keys. It tries at most
+this many earlier epochs, this many other layouts, and this many similar namespaces.
 
 Each one costs a pass over the page index.
 """
@@ -56,10 +61,14 @@ _MAX_CACHED_NEIGHBORS = 256
 
 
 class _AlternativeKeys(NamedTuple):
-    """Another set of keys under which the same tokens may be stored."""
+    """Describes the keys that a lookup's tokens would have in an earlier epoch, in another layout
+    or in a similar namespace.
+    """
 
     masks: Keys
-    """XOR masks that turn our keys into these: one for prefix pages, and one for checkpoints."""
+    """Two masks, one for prefix pages and one for checkpoints. XOR of a lookup's key with the mask
+    gives the key of the same tokens in the other epoch, layout or namespace.
+    """
     cause: MissCause
     """The cause to report if the tokens are found under these keys."""
 
@@ -69,11 +78,18 @@ class _Neighbors(NamedTuple):
 
     alternatives: Sequence[_AlternativeKeys] = ()
     unverified: Sequence[NearMiss] = ()
-    """The near misses that are in use, and may have pages that this node's index cannot show."""
+    """The similar namespaces that engines are using, and that a search of this node's memory cannot
+    rule out. They may have the tokens in a lower tier, or under hashes that the node cannot
+    compute.
+    """
     other_layouts: frozenset[str] = frozenset()
-    """The ids of the near misses that differ only in layout."""
+    """The ids of the similar namespaces that differ from the lookup's only in how the engine's
+    ranks divide the KV cache.
+    """
     searched_all_layouts: bool = False
-    """True if a search of this node's index is enough to rule out every incompatible layout."""
+    """Whether the search of this node's memory covers every layout that cannot share pages with the
+    lookup's. If it does and finds nothing, a different layout did not cause the miss.
+    """
 
 
 class MissClassification(NamedTuple):
@@ -84,10 +100,10 @@ class MissClassification(NamedTuple):
     neighbors: _Neighbors = _Neighbors()
 
     def split(self, reason: Reason, start: int, stop: int) -> Iterator[tuple[MissCause, int]]:
-        """Divide the tokens that an engine missed for `reason` among the known causes.
+        """Refine an engine's report that the tokens from position `start` to `stop` missed for
+        `reason`, using what the node knew about those tokens' pages at the lookup.
 
-        `start` and `stop` are token positions. Yields each cause with its number of tokens, in the
-        prompt's order.
+        Yield (cause, number of tokens) pairs that cover those tokens, in the prompt's order.
         """
         spans: CauseSpans = ()
         if reason is Reason.NO_CHECKPOINT:
@@ -107,7 +123,10 @@ class MissClassification(NamedTuple):
             yield self._fallback_cause(reason), stop - start
 
     def _fallback_cause(self, reason: Reason) -> MissCause:
-        """Return the cause for tokens about which the node found no evidence."""
+        """Return the cause to report for missed tokens whose pages the node has no record of. This
+        is usually the engine's own `reason`. It may add a guess that a similar namespace has the
+        pages.
+        """
         if reason not in UNEXPLAINED:
             return MissCause(reason)
         unverified = self.neighbors.unverified
@@ -121,7 +140,10 @@ class MissClassification(NamedTuple):
 
 
 class MissClassifier(NodeObserver):
-    """Finds the causes of a lookup's misses. It must observe the node, to follow invalidations."""
+    """Finds out why the pages that a lookup missed are absent, for example because they were
+    evicted or invalidated. It must be registered as an observer of the node, so that it learns of
+    invalidations.
+    """
 
     def __init__(
         self, memory: MemoryTier, reasons: EvictionReasonTable, has_lower_tiers: bool
@@ -195,7 +217,9 @@ class MissClassifier(NodeObserver):
     def _classify_checkpoints(
         self, lookup: wire.LookupRequest, tiers: bytes, neighbors: _Neighbors, tokens_per_key: int
     ) -> CauseSpans:
-        """Return the causes of the absent checkpoints that follow the last present one."""
+        """Return why a prompt's checkpoints are absent, for those after the last checkpoint that
+        the lookup found. `tiers` has one byte for each checkpoint: the tier that has it, or 0.
+        """
         if (first := _present_end(tiers)) == len(tiers):
             return ()
         keys = unpack(lookup.checkpoints)[first : len(tiers)]
@@ -209,7 +233,13 @@ class MissClassifier(NodeObserver):
     def _find_evidence(
         self, keys: Keys, neighbors: _Neighbors, is_checkpoint: bool
     ) -> tuple[NDArray[np.integer], NDArray[np.integer]]:
-        """Return each key's evidence code, as the module defines it, and its time of loss."""
+        """Find out what became of the absent pages with these keys. Return two arrays: a code for
+        each key, and the Unix time at which its page was lost, or 0.
+
+        The code is 0 if nothing is known. A code below `len(REASONS)` is the index in `REASONS` of
+        why the page was lost. The code `len(REASONS) + i` means that the same tokens were stored
+        under the keys of `neighbors.alternatives[i]`.
+        """
         codes, times = self._reasons.of(keys)
         for code, (masks, cause) in enumerate(neighbors.alternatives, len(REASONS)):
             other_keys = keys ^ masks[int(is_checkpoint)]
@@ -277,12 +307,16 @@ class MissClassifier(NodeObserver):
         self._neighbors_cache.clear()
 
     def on_namespace_recorded(self, namespace: str) -> None:
-        """Drop the cached neighbors, because the namespace may be a new near miss."""
+        """Clear the cached lists of similar namespaces, because the namespace that was just
+        recorded may belong in them.
+        """
         self._neighbors_cache.clear()
 
 
 def _present_end(tiers: bytes) -> int:
-    """Return the position after the last key that some tier has. `tiers` has one byte per key."""
+    """Return 1 + the index of the last key that the lookup found, or 0 if it found none. `tiers`
+    has one byte for each key: the tier that has its page, or 0.
+    """
     return len(tiers.rstrip(b"\0"))
 
 
@@ -293,7 +327,9 @@ def _to_spans(
     tokens_per_key: int,
     first: int = 0,
 ) -> CauseSpans:
-    """Merge the keys' codes into spans of one cause. `first` is the position of the first key.
+    """Convert the per-key results of `MissClassifier._find_evidence`, `codes` and `times`, into
+    ranges of tokens that missed for the same cause. `first` is the index in the prompt of the first
+    of those keys.
 
     A page with no evidence takes the cause of the next page that has some: a chain is saved from
     its head, so the page was once stored too, and the lossy table has forgotten it.

@@ -15,7 +15,9 @@ REASONS = (Reason.NOT_STORED, *(each for each in Reason if each is not Reason.NO
 """The reason for each code that `EvictionReasonTable.of` returns."""
 _CODES = {reason: code for code, reason in enumerate(REASONS)}
 _VAGUE_CODES = [_CODES[Reason.NOT_STORED], _CODES[Reason.EVICTED]]
-"""The reasons that a more specific one may replace."""
+"""The codes of `NOT_STORED` and `EVICTED`. If the table has one of these for a page, a later and
+more specific reason for the page's loss may overwrite it.
+"""
 NUM_EVICTION_REASONS = 1 << 22
 
 
@@ -52,7 +54,10 @@ class MissingPageTracker(NodeObserver):
         self.table = EvictionReasonTable(table_size)
         self._clock = clock
         self._unwritten: dict[Tier, EvictionReasonTable] = {}
-        """For each lower tier, the pages whose write-back failed. The first failure creates it."""
+        """For each lower tier, a table of the pages that the node failed to write to it. If such a
+        page is later evicted from memory, its miss is blamed on the failed write. A tier's table is
+        created at its first failure.
+        """
 
     def on_pages_missing(self, keys: Keys, reason: Reason) -> None:
         self.table.note(keys, reason, self._clock())
@@ -84,7 +89,10 @@ class MissingPageTracker(NodeObserver):
         return REASONS[int(codes[0])]
 
     def _note_unless_explained(self, keys: Keys, reason: Reason) -> None:
-        """Record a reason for the pages that have no better one: an expired page stays expired."""
+        """Record `reason` for the loss of these pages, except for pages that already have a
+        specific reason. For example, a page that had expired is still reported as expired after the
+        disk evicts it.
+        """
         if len(keys):
             codes, _ = self.table.of(keys)
             self.on_pages_missing(keys[np.isin(codes, _VAGUE_CODES)], reason)

@@ -33,13 +33,17 @@ _MAX_EXPLANATIONS = 64
 _RECORDS_PER_SLICE = 50
 _MAX_COUNT = 1 << 56
 _UNDATED = "undated"
-"""The error for a hit with pages in a lower tier, whose time of storage is unknown."""
+"""The `trouble` that a node reports when it is asked what it had stored at a past time, and some of
+the pages are in a lower tier. Only the memory tier records when a page was stored.
+"""
 _IS_MEMORY_TIER = b"\0\1".ljust(256, b"\0")
 """A table for `bytes.translate` that maps `Tier.MEMORY` to 1, and every other tier to 0."""
 
 
 def handlers(context: HandlerContext, log: RequestLog) -> dict[str, Handler]:
-    """Return the calls that read this node's request log."""
+    """Return the node's handlers for the admin calls that read its log of recent requests, by
+    method name.
+    """
     return {
         "Explain": partial(_explain, context, log),
         "SummarizeMisses": partial(_summarize, log),
@@ -49,14 +53,19 @@ def handlers(context: HandlerContext, log: RequestLog) -> dict[str, Handler]:
 
 
 def peer_handlers(context: HandlerContext) -> dict[str, Handler]:
-    """Return the calls that help to explain another node's misses. They need no request log."""
+    """Return the node's handlers for the admin calls that help to explain a miss on another node,
+    by method name. They work without this node's log of requests.
+    """
     return {"FindHolders": partial(_find_holders, context)}
 
 
 def _explain(
     context: HandlerContext, log: RequestLog, request: pb.ExplainRequest, call: HandlerCall
 ) -> Task[pb.ExplainResponse]:
-    """Explain the logged requests that match the id, and predict the outcome of each prompt."""
+    """Handle the Explain RPC on this node. Return the hits and the miss causes of the logged
+    requests that have the given request id. For each prompt in `call`, predict what would hit and
+    miss if it were sent now.
+    """
     records = log.find(request.prompt.request_id)[-_MAX_EXPLANATIONS:]
     deadline = time.monotonic() + _REPORT_WAIT_S
     while records and not any(record.stats for record in records):
@@ -137,7 +146,9 @@ def _find_request(
 def _find_holders(
     context: HandlerContext, explanation: pb.Explanation, call: HandlerCall
 ) -> Task[pb.LocateResponse]:
-    """Return the length of each prompt's hit on this node.
+    """For each prompt in `call`, return how many of its tokens would hit on this node. The admin
+    process uses this to find out whether another node or namespace had the pages that a request
+    missed.
 
     If `explanation` has an arrival time, only the pages that were certainly stored by then count. A
     location's `trouble` field is set if the true hit may have been longer.
@@ -179,7 +190,9 @@ def _in_memory_at(context: HandlerContext, keys: bytes, tiers: bytes, unix_time:
 def _predict_request(
     context: HandlerContext, log: RequestLog, hashed: HashedPrompt, found: wire.LookupResult
 ) -> RequestRecord:
-    """Return the record that a request with this prompt would leave if it arrived now.
+    """Predict the hits and misses of a request with this prompt, from the result `found` of a
+    dry-run lookup. Return them as the entry that the request would have in the node's log of
+    requests.
 
     This assumes that the engine's own cache has none of the prompt, and that no tier is too slow.
     """
@@ -210,7 +223,9 @@ def _predict_request(
 
 
 def _explanation_message(context: HandlerContext, record: RequestRecord) -> pb.Explanation:
-    """Convert a reported request to the admin API's message, merging adjacent equal causes."""
+    """Convert a logged request, whose engine has reported its outcome, to the admin API's
+    `Explanation`. Adjacent misses with the same cause are merged into one.
+    """
     stats = record.stats
     assert stats is not None
     explanation = pb.Explanation(

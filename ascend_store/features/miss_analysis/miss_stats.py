@@ -10,7 +10,9 @@ from ascend_store.features.miss_analysis.causes import MissCause
 
 MAX_SINCE_S = 24 * 3600
 _RINGS = ((1, 900), (60, MAX_SINCE_S))
-"""For each ring buffer, the seconds that one slot covers and the seconds that the ring covers."""
+"""The two resolutions at which hits and misses are counted, as (seconds per time slot, seconds of
+history). Each has its own ring buffer of slots.
+"""
 
 
 @dataclass(slots=True)
@@ -28,7 +30,9 @@ CountsByReason = dict[Reason | None, MissCounts]
 
 
 class MissStats:
-    """Keeps rolling counts: by the second for 15 minutes, and by the minute for a day."""
+    """Counts the tokens that hit, and the tokens that missed for each reason, over time. It has the
+    last 15 minutes by the second, and the last day by the minute.
+    """
 
     def __init__(self, clock: Callable[[], float]) -> None:
         self._clock = clock
@@ -37,7 +41,9 @@ class MissStats:
         ]
 
     def add(self, counts_by_reason: CountsByReason) -> None:
-        """Add counts to the current slot of each ring."""
+        """Add these counts of hits and misses to the totals for the current second and the current
+        minute.
+        """
         for ring, (step_s, _) in zip(self._rings, _RINGS, strict=True):
             slot = int(self._clock() // step_s)
             if not ring or ring[-1][0] < slot:
@@ -61,7 +67,9 @@ class MissStats:
 
 
 def _merge_into(total: CountsByReason, later: CountsByReason) -> None:
-    """Add `later` to `total` in place. The later example replaces the earlier one."""
+    """Add the counts in `later` to those in `total`, reason by reason. Where `later` has an example
+    request for a reason, it replaces the example in `total`.
+    """
     for reason, counts in later.items():
         if (into := total.get(reason)) is None:
             into = total[reason] = MissCounts()

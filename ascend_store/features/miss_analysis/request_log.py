@@ -20,7 +20,9 @@ from ascend_store.rules.model import Rules
 
 MAX_REQUESTS = 10_000
 MAX_BYTES = 64 << 20
-"""The limit on the logged keys. With 16-token blocks, the keys take one byte per token."""
+"""The most bytes of page keys that the log of requests keeps, over all requests. With 16-token
+blocks, a prompt's keys take one byte per token.
+"""
 _MAX_ID_LENGTH = 1024
 _MAX_ENTRIES = 16
 """A valid `RequestStats` has at most twice this many entries in `hits` and `misses` together."""
@@ -44,7 +46,9 @@ _RecordKey = tuple[str, str, int]
 
 @dataclass(slots=True, eq=False)
 class RequestRecord:
-    """One admission of a request: its lookup and its outcome. A preempted request has several."""
+    """One entry of the node's log of requests: a request's lookup, and the hits and misses that its
+    engine later reported. A request that is preempted and scheduled again gets another entry.
+    """
 
     request_id: str = ""
     engine: str = ""
@@ -52,14 +56,18 @@ class RequestRecord:
     model: str = ""
     namespace: str = ""
     arrived_ns: int = 0
-    """The Unix time of arrival. It is unique within the log, so it also serves as a page token."""
+    """When the node first saw the request, in Unix nanoseconds. No two log entries have the same
+    value, so it also serves as the cursor for paging through ListRequests.
+    """
     keys: bytes = b""
     """The lookup's packed prefix keys. XOR with `salt` gives the engine's block hashes."""
     salt: bytes = b""
     adapter: str = ""
     classification: MissClassification = field(default_factory=MissClassification)
     stats: RequestStats | None = None
-    """The outcome, or None until the engine has reported it."""
+    """The request's hit and missed tokens as its engine reported them, or None until that report
+    arrives.
+    """
 
     @property
     def key(self) -> _RecordKey:
@@ -78,7 +86,9 @@ class RequestRecord:
 
 
 class RequestLog(NodeObserver):
-    """Joins each request's lookup with its engine's later report on that request."""
+    """The node's log of recent requests, which `ascend-store explain` reads. It matches each
+    request's lookup with the engine's later report of what that request hit and missed.
+    """
 
     def __init__(
         self, classifier: MissClassifier, reasons: EvictionReasonTable, rules: Rules
@@ -93,7 +103,9 @@ class RequestLog(NodeObserver):
     def on_lookup_answered(
         self, engine: wire.EngineInfo | None, lookup: wire.LookupRequest, found: wire.LookupResult
     ) -> None:
-        """Log the lookup and classify its misses, before the request's save hides the evidence."""
+        """Add a lookup to the log, and work out at once why its absent pages are absent. That
+        cannot wait, because the request will soon save those pages itself.
+        """
         if not lookup.request_id:
             return
         engine, owner = engine or _UNKNOWN_ENGINE, lookup.owner
@@ -180,7 +192,10 @@ class RequestLog(NodeObserver):
         return []
 
     def _attach_stats(self, engine: wire.EngineInfo, stats: RequestStats) -> RequestRecord:
-        """Store a request's outcome in its record, adding a record if none is waiting for it."""
+        """Store the hits and misses that an engine has reported for a request in that request's log
+        entry, and return the entry. Add a new entry if the request has none, or if its entry
+        already has a report.
+        """
         request_id = stats.request_id[:_MAX_ID_LENGTH]
         record = self._latest.get((engine.engine, request_id, stats.num_tokens))
         if record is None:  # The request was looked up on another node, or not at all.

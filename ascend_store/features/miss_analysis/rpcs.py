@@ -26,15 +26,21 @@ from ascend_store.v1 import admin_pb2 as pb
 
 _DEFAULT_SINCE_S, _MAX_SINCE_S = 600, 24 * 3600
 _MAX_SEARCHED_REQUESTS = 4
-"""One id may match several requests. Other nodes are searched for at most this many of them."""
+"""A request id that is passed to Explain may match several logged requests. Only for this many of
+the latest does Explain search other nodes for the pages that they missed.
+"""
 _MAX_HASH_BYTES = 8 << 20
-"""The limit on the hashes in one call to the nodes."""
+"""The most bytes of block hashes in the call with which Explain searches all nodes for a prompt's
+pages. Similar namespaces are left out of the search once it would exceed this size.
+"""
 _MAX_PAGE_BYTES = 3 << 20
-"""The size limit for one page of a list. gRPC clients accept 4 MiB by default."""
+"""The most bytes of entries in one reply of ListRequests or ListNamespaces. A gRPC client accepts
+messages of up to 4 MiB by default.
+"""
 
 
 def calls(context: RpcContext) -> dict[str, Rpc]:
-    """Return this feature's RPCs by method name."""
+    """Return the admin process's handlers for the RPCs of miss analysis, by method name."""
     return {
         "Explain": partial(_explain, context),
         "SummarizeMisses": partial(_summarize, context),
@@ -67,7 +73,9 @@ def _similar_ids(rules: RuleStore, info: NamespaceInfo) -> list[str]:
 async def _explain_request(
     context: RpcContext, request: pb.ExplainRequest, caller: Caller, deadline: float
 ) -> pb.ExplainResponse:
-    """Collect the nodes' explanations of a request, and search for its unexplained misses."""
+    """Explain a recent request by its id. Ask all nodes for their log entries of it, and then
+    search other nodes and similar namespaces for the pages whose miss those entries do not explain.
+    """
 
     async def search_for(explanation: pb.Explanation) -> None:
         prompt = pb.Prompt(request_id=explanation.request_id)
@@ -98,7 +106,12 @@ async def _search_elsewhere(
     prompts: Sequence[HashedPrompt],
     logged_request: pb.Explanation | None = None,
 ) -> None:
-    """Search all nodes and similar namespaces for unexplained misses, and revise the response."""
+    """Look on every node, and in similar namespaces, for the pages whose miss `response` does not
+    yet explain. Where they are found, update the miss's cause in `response`.
+
+    With `logged_request`, only that explanation is updated, and only pages that were stored before
+    that request arrived count.
+    """
     rules = context.rules
     explanations = [logged_request] if logged_request else response.explanations
     if not prompts or not any(
@@ -147,7 +160,11 @@ async def _search_elsewhere(
 def _prompts_by_namespace(
     rules: RuleStore, prompts: Sequence[HashedPrompt], similar: Mapping[str, Sequence[NearMiss]]
 ) -> dict[str, HashedPrompt]:
-    """Return the prompts by namespace, with copies for similar namespaces that hash alike."""
+    """Return the hashed prompt to search for in each namespace, by the namespace's id.
+
+    Besides `prompts`, the result covers each namespace in `similar` that computes the same block
+    hashes, since the prompt's hashes are valid there too.
+    """
     by_namespace = {hashed.namespace_info.id: hashed for hashed in prompts}
     bytes_left = _MAX_HASH_BYTES - sum(len(hashed.hashes) for hashed in prompts)
     for namespace, similar_namespaces in similar.items():
@@ -162,7 +179,9 @@ def _prompts_by_namespace(
 async def _ask_reachable_nodes(
     context: RpcContext, call: HandlerCall, deadline: float, response: pb.ExplainResponse
 ) -> list[pb.Location]:
-    """Call the nodes that are not yet in the response's `unreached`, and add those that fail."""
+    """Send a FindHolders call to every node that `response.unreached` does not list, and return the
+    hits that the nodes report. Add each node that fails to `response.unreached`.
+    """
     known_unreached = {each.node for each in response.unreached}
     names = [name for name in context.nodes.names() if name not in known_unreached]
     answers, unreached = await context.nodes.ask(call, names, _wait_s(deadline))
@@ -188,8 +207,9 @@ def _revised_misses(
 ) -> Iterator[pb.Miss]:
     """Yield an explanation's misses, with better causes for pages that were found elsewhere.
 
-    `searched` has the namespaces that were searched completely, so that `holders` has all their
-    hits. `unverified` is a near miss in use that was not, and so may still have the pages.
+    `holders` maps each namespace to the nodes with the longest hits on the prompt in it. `searched`
+    has the namespaces that every node searched completely. `unverified` is a similar namespace that
+    is in use and was not searched completely, and so may still have the pages.
     """
     near_miss_by_namespace = {explanation.namespace: None} | {
         each.namespace: each for each in similar_namespaces

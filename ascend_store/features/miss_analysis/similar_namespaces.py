@@ -9,7 +9,9 @@ from ascend_store.rules.model import Rules
 
 MAX_DIFFERENCES = 8
 _MAX_COMPARED = 16
-"""The most namespaces compared with one. Training leaves one per step, under one model name."""
+"""A namespace is compared with at most this many others of the same model. There can be far more,
+because RL training makes a new namespace at each weight update.
+"""
 _IN_USE_S = 3600
 _UNSET = "unset"
 _WEIGHT_FIELDS = ("weights", "model.weights")
@@ -61,7 +63,7 @@ class Difference(NamedTuple):
     ours: str
     theirs: str
     remedy: str
-    """How to make the two values equal."""
+    """Advice to the operator on how to give both engines the same value for this field."""
 
 
 class NearMiss(NamedTuple):
@@ -94,7 +96,9 @@ def same_model_namespaces(ours: NamespaceInfo, known: Iterable[NamespaceInfo]) -
 
 
 def compare(ours: NamespaceInfo, theirs: NamespaceInfo) -> NearMiss:
-    """Return how two namespaces differ, without the differences that follow from another one."""
+    """Return the fields in which two namespaces differ, each with a remedy. A field is left out if
+    it differs only as a result of another, as the page size does when the block size differs.
+    """
     our_fields, their_fields = _fields(ours), _fields(theirs)
     names = {
         name for name in our_fields | their_fields if our_fields.get(name) != their_fields.get(name)
@@ -149,7 +153,10 @@ def _consequences(names: set[str]) -> Iterator[str]:
 
 
 def _is_near(near_miss: NearMiss) -> bool:
-    """Return whether the differences are few, and not those of another model or engine."""
+    """Return whether another namespace is so similar to ours that the two were probably meant to be
+    equal. It must differ in at most `MAX_DIFFERENCES` fields, and be of the same model and kind of
+    engine.
+    """
     names = [each.field.removeprefix("model.") for each in near_miss.differences]
     is_other_model = "weights" in names and any(name.startswith("config.") for name in names)
     return 0 < len(names) <= MAX_DIFFERENCES and "engine" not in names and not is_other_model

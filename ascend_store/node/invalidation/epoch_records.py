@@ -37,42 +37,67 @@ from ascend_store.storage.layout_directory import (
 logger = logging.getLogger(__name__)
 
 _POLL_S = 1.0
-"""How often the backend's record of a namespace in use is read."""
+"""How often the node reads a namespace's epoch from the backend while engines use that namespace,
+in order to notice an invalidation that was made on another node.
+"""
 _TRUST_S = 2.0
-"""If the backend's record was last read longer ago than this, a lookup reads it again first."""
+"""If the node last read a namespace's epoch from the backend longer ago than this, a lookup reads
+that epoch again before it replies.
+"""
 _REFRESH_S = 30.0
-"""How often the record of an idle namespace is read, so that the tier does not evict it."""
+"""How often the node reads the epoch record of an invalidated namespace that no engine is using.
+Each read counts as a use, so that the tier does not evict the record.
+"""
 _RETRY_S = 0.05
 _IN_USE_S = 600.0
 """A namespace counts as in use for this long after its last lookup."""
 _SCAN_S = 0.05
 _MAX_IN_USE = 1024
 _NUM_WRITE_CHECKS = 2
-"""How many exchanges must write a new epoch before the write is trusted to have lasted."""
+"""The node writes a new epoch to a tier and reads it back this many times before it trusts that the
+write has lasted. Another node's concurrent write could have overwritten the first.
+"""
 _CLOCK_STEP_MS = 500
-"""A wall clock that falls behind the monotonic one by more than this has been set back."""
+"""If the wall clock falls behind the monotonic clock by more than this, the node concludes that the
+wall clock was set back, and corrects its own start time to match.
+"""
 
 
 @dataclass(slots=True)
 class _EpochRecord:
-    """What this node knows of one namespace's record in one tier."""
+    """This node's copy of the record in which one lower tier stores one namespace's epoch, with the
+    state of the calls that sync that record.
+    """
 
     layout_entries: DirectoryEntries = field(default_factory=dict)
-    """The record, as it was last read."""
+    """The epoch record's contents at the last read. The record has the format of a layout
+    directory, but each value is an epoch. `epoch_entries` builds such contents.
+    """
     ticket: int = 0
-    """The number of the exchange that read it, or 0 if none has. See `EpochRecords.new_ticket`."""
+    """The sequence number of the call that last read this epoch record successfully, or 0 if it has
+    never been read. `EpochRecords.new_ticket` explains how the number is used.
+    """
     read_at: float = -inf
     has_failed: bool = False
     sent_at: float = -inf
     offered: DirectoryEntries = field(default_factory=dict)
-    """The entries that the last exchange tried to store."""
+    """The contents that the node's latest call tried to write to this epoch record. It is empty if
+    that call only read the record.
+    """
     is_awaited: bool = False
-    """Whether a caller needs a new exchange, which is then sent without waiting for the poll."""
+    """Whether something, such as an invalidation's confirmation, is waiting for this epoch record
+    to be synced again. The node then syncs it without waiting for the regular poll.
+    """
     num_to_check: int = 0
-    """How many more exchanges are due soon, since another node may have taken the same slot."""
+    """How many more times the node will soon write this epoch record and read it back. It repeats
+    the write of a new epoch because another node's concurrent write may have overwritten it.
+    """
 
     def has_epoch(self, epoch: int) -> bool:
-        """Return whether the record has every copy of this epoch, and no earlier epoch."""
+        """Return whether the tier's record, as it was last read, fully stores `epoch`. A record
+        holds several redundant copies of its epoch. All must be present, and none may be lower than
+        `epoch`.
+        """
         if not epoch:
             return True
         num_copies = len(epoch_entries(epoch))
@@ -81,20 +106,32 @@ class _EpochRecord:
 
 @dataclass(slots=True)
 class _NamespaceRecords:
-    """One namespace's record in each tier, and what this node has concluded from them."""
+    """This node's copies of one namespace's epoch records, one for each lower tier, and what they
+    imply about which of the backend's pages are valid.
+    """
 
     records: dict[TierClient, _EpochRecord]
     recorded_since: tuple[int, int] = (-1, 0)
-    """An epoch, and the earliest valid-since time, in Unix ms, that the backend recorded for it."""
+    """The pair (epoch, time), from the backend's epoch record. The backend's pages of that epoch
+    are valid if they were saved after that time, in Unix ms. The epoch is -1 until a record has
+    been read.
+    """
     has_unrecorded_pages: bool | None = None
-    """Whether the backend has pages that were stored before epoch 0 had records. None until a
-    lookup has found out."""
+    """Whether the backend has pages of this model from the first release of ascend_store, which
+    wrote no epoch record until a namespace was invalidated. For such pages a missing record is
+    normal. This is None until a lookup has checked.
+    """
     may_have_missed_invalidation: bool = False
-    """Whether this node has dropped off the roster since it last read the backend's record."""
+    """Whether this node's membership in the backend's roster has expired since it last read this
+    namespace's epoch from the backend. If so, an invalidation may have completed without this node.
+    """
 
 
 class EpochRecords(RuleObserver):
-    """Polls and repairs the epoch records, and decides which of a tier's pages can be trusted."""
+    """Keeps each namespace's epoch in sync between this node and the lower tiers, so that an
+    invalidation reaches every node. It rewrites an epoch record that a tier has lost, and decides
+    which of a tier's pages may be served.
+    """
 
     def __init__(
         self,
@@ -124,7 +161,9 @@ class EpochRecords(RuleObserver):
     # For lookups and loads
 
     def use(self, namespace: str) -> None:
-        """Note that a namespace is in use, so that its record in the backend is polled."""
+        """Record that an engine has just used this namespace. For the next `_IN_USE_S`, the node
+        polls the backend for changes of the namespace's epoch.
+        """
         if not namespace or not self._tier_clients:
             return
         self._used_at.pop(namespace, None)
@@ -136,7 +175,9 @@ class EpochRecords(RuleObserver):
                 del self._namespaces[oldest]
 
     def stale_tiers(self, namespace: str, needs_new_reading: bool) -> list[TierClient]:
-        """Return the tiers whose record a lookup should read before it answers.
+        """Return the tiers from which a lookup should read this namespace's epoch before it
+        replies. These are the tiers whose last read failed or never happened, and the backend if
+        its last read is older than `_TRUST_S`.
 
         With `needs_new_reading`, the backend is among them however recently it was read.
         """
@@ -151,14 +192,20 @@ class EpochRecords(RuleObserver):
         ]
 
     def may_have_missed_invalidation(self, namespace: str) -> bool:
-        """Return whether this node has been off the roster since it read the backend's record."""
+        """Return whether this node's membership in the backend's roster has expired since it last
+        read this namespace's epoch from the backend. If so, an invalidation may have completed
+        without it.
+        """
         return (
             namespace in self._namespaces
             and self._namespaces[namespace].may_have_missed_invalidation
         )
 
     def note_unrecorded_pages(self, namespace: str, has_any: bool) -> None:
-        """Note whether the backend has pages that were stored before epoch 0 had records."""
+        """Record whether the backend has pages of this namespace's model from the first release of
+        ascend_store, which wrote no epoch record until a namespace was invalidated. Once this has
+        been True, it stays True.
+        """
         state = self._namespaces.get(namespace)
         if state is not None and not state.has_unrecorded_pages:
             if state.has_unrecorded_pages != has_any:
@@ -166,7 +213,9 @@ class EpochRecords(RuleObserver):
             state.has_unrecorded_pages = has_any
 
     def distrust_reason(self, namespace: str, tier_client: TierClient) -> Reason | None:
-        """Return a miss reason if this node may have missed an invalidation of a tier's pages."""
+        """Return None if this namespace's pages in the tier may be served. Return the miss reason
+        to report if they may not, because the node cannot yet rule out that they were invalidated.
+        """
         if tier_client.tier is Tier.DISK and not self._rules.is_current:
             return Reason.FLEET_DOWN
         if not namespace:
@@ -193,18 +242,25 @@ class EpochRecords(RuleObserver):
     # For the roster and the admin API
 
     def new_ticket(self) -> int:
-        """Return a number that is lower than that of every exchange which starts from now on."""
+        """Return a *ticket*, which marks the present moment in the sequence of this node's reads of
+        epoch records. Pass it to `was_read` or `sync` to find out whether a read has both started
+        and finished since.
+        """
         return self._last_ticket
 
     def was_read(self, namespace: str, ticket: int) -> bool:
-        """Return whether the backend's record has been read since the ticket was taken."""
+        """Return whether the node has read this namespace's epoch from the backend with a call that
+        started after `new_ticket` returned `ticket`.
+        """
         state = self._namespaces.get(namespace)
         return bool(state and self._backend and state.records[self._backend].ticket > ticket)
 
     def sync(self, namespace: str, ticket: int) -> bool:
-        """Return whether the backend's record has had this node's epoch since the ticket was taken.
+        """Return whether this node and the backend are known to agree on a namespace's epoch, by a
+        read that started after `new_ticket` returned `ticket`.
 
-        If it has not, schedule an exchange. The caller polls this method until it returns True.
+        If they are not, schedule a call that writes the epoch and reads it back. The caller polls
+        this method until it returns True.
         """
         assert self._backend is not None
         if namespace not in self._namespaces:
@@ -226,7 +282,10 @@ class EpochRecords(RuleObserver):
         return False
 
     def read_again(self, may_have_missed_invalidation: bool) -> None:
-        """Mark every record in the backend as stale, because this node was not on the roster."""
+        """Make the node read each namespace's epoch from the backend again before it next serves
+        that namespace. Call this when the node has not been on the backend's roster, since
+        invalidations did not wait for it then.
+        """
         assert self._backend is not None
         for namespace, state in self._namespaces.items():
             record = state.records[self._backend]
@@ -236,7 +295,9 @@ class EpochRecords(RuleObserver):
 
     @property
     def has_writes_due(self) -> bool:
-        """Whether this node has yet to start or finish writing a record to a tier that is up."""
+        """Whether this node still has to write some namespace's epoch to a lower tier that is up,
+        or has such a call in flight. A node that shuts down waits for this to become False.
+        """
         return any(
             self._desired_entries(namespace, tier_client) != record.offered
             or self._busy_until[tier_client] > -inf
@@ -248,15 +309,18 @@ class EpochRecords(RuleObserver):
     # Exchanges
 
     def can_exchange(self, tier_client: TierClient) -> bool:
-        """Return whether a tier's records can be reached, directly or through a rank."""
+        """Return whether the node can read and write the epoch records in this tier, either with
+        its own client or through a rank that uses direct transfer.
+        """
         return tier_client.accepts_calls and (tier_client.moves_data or self._ranks.can_be_asked)
 
     def exchange(
         self, namespace: str, tier_client: TierClient, on_done: Callable[[], None]
     ) -> None:
-        """Write this node's epoch to a tier's record, and read it back. This needs `can_exchange`.
+        """Write this node's epoch for a namespace to the tier's epoch record, read the record back,
+        and call `on_done`. Call this only if `can_exchange` is true.
 
-        If the tier has a higher epoch, the rules have adopted it by the time `on_done` is called.
+        If the tier has a higher epoch, this node has adopted it by the time `on_done` is called.
         """
         state = self._state_of(namespace)
         record = state.records[tier_client]
@@ -279,9 +343,10 @@ class EpochRecords(RuleObserver):
         metadata_client.exchange(epochs_key(namespace), ours, on_entries, superseded)
 
     def tick(self) -> None:
-        """Start the most overdue exchange with each tier.
+        """For each lower tier, start to sync the epoch record of the namespace whose sync is most
+        overdue.
 
-        Each tier gets one background exchange at a time, so a lookup queues behind at most one.
+        Each tier has at most one such call in flight, so a lookup's call queues behind at most one.
         """
         if (now := self._clock()) < self._scan_at:
             return
@@ -312,7 +377,9 @@ class EpochRecords(RuleObserver):
         return self._namespaces[namespace]
 
     def _valid_since_ms(self, namespace: str) -> int | None:
-        """Return the Unix ms from which the backend's pages are valid, or None if it is unknown."""
+        """Return the time, in Unix ms, after which a page of this namespace must have been saved
+        for the node to serve it from the backend. Return None if that time is not known yet.
+        """
         state, epoch = self._namespaces[namespace], self._rules.epoch(namespace)
         recorded_epoch, since_ms = state.recorded_since
         if not epoch and state.has_unrecorded_pages:
@@ -331,7 +398,10 @@ class EpochRecords(RuleObserver):
         return self._start_ms
 
     def _desired_entries(self, namespace: str, tier_client: TierClient) -> DirectoryEntries:
-        """Return the entries that a tier's record should have, or none if it must only be read."""
+        """Return the contents that this node should write to a namespace's epoch record in a tier.
+        The result is empty if the node must only read the record, as it must before its first read
+        from the backend.
+        """
         epoch = self._rules.epoch(namespace)
         if tier_client is not self._backend:  # Only this node writes to its disk.
             return epoch_entries(epoch) if epoch else {}
@@ -345,7 +415,9 @@ class EpochRecords(RuleObserver):
         return epoch_entries(epoch, since_ms)
 
     def _due_at(self, namespace: str, tier_client: TierClient, record: _EpochRecord) -> float:
-        """Return when the next background exchange of a record is due."""
+        """Return the time at which the node should next sync a namespace's epoch record with this
+        tier. It is -inf if a write is due at once, and inf if no sync is needed.
+        """
         epoch = self._rules.epoch(namespace)
         if record.ticket and self._desired_entries(namespace, tier_client) != record.offered:
             return -inf
@@ -378,7 +450,8 @@ class EpochRecords(RuleObserver):
         on_done: Callable[[], None],
         theirs: DirectoryEntries | None,
     ) -> None:
-        """Store the record that a tier returned, and adopt its epoch if that is higher.
+        """Handle a tier's reply to a sync of a namespace's epoch record. Store the record's
+        contents, `theirs`, and adopt their epoch if it is higher than this node's.
 
         `theirs` is None if the call failed.
         """
@@ -404,7 +477,13 @@ class EpochRecords(RuleObserver):
     def _on_backend_record(
         self, namespace: str, state: _NamespaceRecords, epoch: int, layout_entries: DirectoryEntries
     ) -> None:
-        """Adopt the backend's valid-since time, or invalidate if a needed record was lost."""
+        """Draw the conclusions from a read of a namespace's epoch record in the backend, in which
+        the highest epoch was `epoch`.
+
+        If that is this node's epoch, adopt the record's time from which the backend's pages are
+        valid. Otherwise the backend may have lost the record. If this node may also have missed an
+        invalidation, it invalidates the namespace to be safe.
+        """
         if epoch == self._rules.epoch(namespace):
             times = [valid_since_ms(entry) for entry, n in layout_entries.items() if n == epoch]
             if state.recorded_since[0] == epoch:

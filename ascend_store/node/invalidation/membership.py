@@ -7,9 +7,13 @@ as rules. The membership of a node with a disk never expires, since its pages ou
 from typing import NamedTuple
 
 RENEW_S = 5 * 60.0
-"""How often a node renews its membership."""
+"""How often a node renews its membership in a backend's roster or in a fleet. An invalidation waits
+for every node whose membership is valid.
+"""
 SERVES_FOR_S = 50 * 60.0
-"""How long after its last renewal a node that is cut off keeps serving from its memory."""
+"""A node that cannot reach the backend or the fleet keeps serving pages from its memory for this
+long after it last renewed its membership. It then stops, since it could miss an invalidation.
+"""
 LISTED_FOR_S = 60 * 60.0
 """How long after a node's last renewal invalidations wait for that node. This is longer than
 `SERVES_FOR_S` to allow for clock skew between hosts."""
@@ -19,7 +23,7 @@ class NodeIdentity(NamedTuple):
     """The facts about a node that decide how it takes part in invalidations."""
 
     id: str
-    """A random id, which stays the same across restarts."""
+    """The node's random id. It is stored in the node's state folder, and so survives restarts."""
     name: str
     has_disk: bool = False
     is_in_fleet: bool = False

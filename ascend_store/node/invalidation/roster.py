@@ -53,21 +53,34 @@ _ANNOUNCEMENT_SLOTS = range(16)
 _FIRST_ENTRY_SLOT = len(_ANNOUNCEMENT_SLOTS)
 _POLL_S, _QUICK_POLL_S = 0.25, 0.02
 _QUICK_FOR_S = 0.5
-"""How long polls stay quick after an announcement, since an invalidation makes two in a row."""
+"""After a node sees or posts an announcement of an invalidation in the backend, it polls the
+backend at the short interval for this long. One invalidation often makes two announcements in a
+row.
+"""
 _READ_S_PER_ENTRY = 0.5
-"""The pause between reads of all entries grows with their number, to bound the backend's load."""
+"""Between two reads of the whole roster, a node pauses for this long for each node on the roster.
+The pause grows with the number of nodes so that their total load on the backend stays bounded.
+"""
 _ABANDONED_S = 120.0
-"""An announcement that is this old was posted by a node that has died."""
+"""If an announcement of an invalidation has been in the backend for this long, the node that posted
+it is assumed to have died, and any node removes it.
+"""
 _NAMESPACES_PER_ENTRY = 24
 _MAX_MODEL_CHARS = 256
-"""An announcement has room for this much of a model's name."""
+"""A query to the other nodes for a model's namespaces includes only this many characters of the
+model's name, so that it fits into one slot of the backend's table.
+"""
 
 
 class RosterEntry(msgspec.Struct, frozen=True, tag="entry"):
-    """One node's entry in the roster."""
+    """The record that a node stores in the backend to show that it shares that backend, and which
+    invalidations it has confirmed. The records of all nodes form the *roster*.
+    """
 
     id: str
-    """An id that is new at each start of the node."""
+    """Identifies one run of the node's process. A node that restarts gets a new `id`, and keeps its
+    `node_id`.
+    """
     node_id: str
     """An id that survives restarts. Hosts that were cloned from one disk image may share it."""
     name: str
@@ -75,42 +88,64 @@ class RosterEntry(msgspec.Struct, frozen=True, tag="entry"):
     renewed_at: float
     """When the node wrote this entry, in Unix seconds by its own clock."""
     confirmed: tuple[bytes, ...] = ()
-    """The ids of the posted announcements whose epochs the node has synced."""
+    """The ids of the announcements in the backend that this node has carried out, by adopting the
+    announced namespaces' epochs or by listing a model's namespaces.
+    """
     has_left: bool = False
-    """Whether this is a tombstone. A missing entry proves nothing, since a backend may lose one."""
+    """Whether the node has left the roster, so that invalidations need not wait for it. Leaving is
+    written as a tombstone, because a missing entry may only mean that the backend has lost it.
+    """
     namespaces: tuple[str, ...] = ()
-    """The node's reply to the confirmed query for a model's namespaces, if there is one."""
+    """If another node has asked which namespaces belong to a model, this is the node's reply: the
+    ids of the namespaces that it knows. The query's id is then in `confirmed`.
+    """
 
 
 class _Announcement(msgspec.Struct, frozen=True, tag="announcement"):
-    """A request to every node on the roster: sync these namespaces, or list those of a model."""
+    """A request that one node posts in the backend for all other nodes that share it. It asks them
+    either to adopt the latest epochs of `namespaces`, or to list the namespaces of `model`.
+    """
 
     id: bytes
     namespaces: tuple[str, ...] = ()
     model: str = ""
-    """If set, each node lists this model's namespaces, starting with the first id above `after`."""
+    """If this is set, the announcement is a query. Each node replies with the ids of this model's
+    namespaces in sorted order, starting with the first id that is greater than `after`.
+    """
     after: str = ""
 
 
 @dataclass(eq=False)
 class PendingAnnouncement:
-    """An announcement that this node has made, and the confirmations that it has received."""
+    """A request that this node has posted in the backend for the other nodes, as part of an
+    invalidation, together with the confirmations that have arrived so far.
+    """
 
     announcement: _Announcement
     excused: Collection[str]
     """The names of the nodes that have already confirmed through the fleet."""
     confirmed: dict[str, str] = field(default_factory=dict)
-    """The name of each node that has confirmed, by its id."""
+    """The nodes that have confirmed the announcement. It maps the id of each one's roster entry to
+    the node's name.
+    """
     was_posted: bool = False
-    """Whether the announcement has been seen in the backend."""
+    """Whether this node has read its announcement back from the backend, which shows that the other
+    nodes can see it.
+    """
     is_counted: bool = False
-    """Whether every slot of the roster has been read since the announcement was made."""
+    """Whether this node has read the whole roster since it made the announcement. Until then, it
+    may not know of every node that has to confirm.
+    """
     answers: set[tuple[str, ...]] = field(default_factory=set)
-    """The namespaces that each node has listed, if this is a query for a model's namespaces."""
+    """The distinct replies to a query for a model's namespaces. Each is the tuple of namespace ids
+    that one node has listed.
+    """
 
     @property
     def next_after(self) -> str | None:
-        """The `after` of the next query, or None if every node has listed all its namespaces."""
+        """The namespace id after which the next query for this model's namespaces must continue, or
+        None if every node has listed all of its namespaces. One reply has room for only a few ids.
+        """
         ends = [ids[-1] for ids in self.answers if len(ids) == _NAMESPACES_PER_ENTRY]
         return min(ends, default=None)
 
@@ -121,17 +156,23 @@ class _Peer:
 
     entry: RosterEntry
     slots: list[int]
-    """The slots that held the peer's entries at the last read. Empty if the backend lost them."""
+    """The slots of the backend's table in which the other node's entries were at the last read,
+    oldest entry first. The list is empty if the backend has lost them.
+    """
     changed_at: float
     """When this node last saw the entry change, by the monotonic clock."""
     expires_at: float
-    """The monotonic time by which the peer has stopped serving, unless it renews its entry."""
+    """The time, by this node's monotonic clock, by which the other node will have stopped serving
+    pages unless it renews its entry. After that, invalidations need not wait for it.
+    """
 
 
 class RosterLimits(NamedTuple):
-    """The times of `membership.py` and the roster's size. All nodes on a backend must agree.
+    """How often a node renews its entry in a backend's roster, how long that entry lasts, and how
+    many slots the roster has. All nodes that share a backend must use the same values.
 
-    Only the seeded simulation changes them, since it would take too long over an hour.
+    The defaults are explained in `membership.py`. Only the seeded simulation overrides them,
+    because simulating an hour would take too long.
     """
 
     renew_s: float = RENEW_S
@@ -144,7 +185,12 @@ DEFAULT_ROSTER_LIMITS = RosterLimits()
 
 
 class Roster:
-    """Renews this node's entry, confirms other nodes' announcements, and posts its own."""
+    """This node's part in the list of nodes that share a backend, through which an invalidation
+    reaches all of them.
+
+    It keeps this node's entry in that list alive, confirms the invalidations that other nodes
+    announce, and announces this node's own invalidations.
+    """
 
     def __init__(
         self,
@@ -167,14 +213,21 @@ class Roster:
         self._has_reached_backend = self._has_read_entries = self._is_leaving = False
         self._has_handled_expiry = False
         self._entry: RosterEntry | None = None
-        """This node's entry, for as long as the backend is believed to have it."""
+        """The roster entry that this node last wrote. It is None before the first write, after the
+        node has left, and after a read has shown that the backend lost the entry.
+        """
         self._own_slots: list[int] = []
         self._predecessors: set[RosterEntry] = set()
-        """The entries that earlier runs of this node left, which its own entry replaces."""
+        """The roster entries that this node wrote before it was restarted. It removes them once it
+        has written a new entry.
+        """
         self._peers: dict[str, _Peer] = {}
         self._taken_slots: set[int] = set()
         self._first_seen: dict[bytes, tuple[float, int]] = {}
-        """For each posted announcement's id, the time and the ticket when it was first seen."""
+        """Maps the id of each announcement that is in the backend to when this node first saw it,
+        as (monotonic time, `EpochRecords.new_ticket()`). Only a read of an epoch after that can
+        confirm it.
+        """
         self._pending: list[PendingAnnouncement] = []
         self._own_announcements: set[bytes] = set()
         self._to_forget: set[str] = set()
@@ -183,7 +236,9 @@ class Roster:
 
     @property
     def may_trust_cached_epochs(self) -> bool:
-        """Whether this node may serve pages without reading their epoch record first.
+        """Whether this node may rely on the epochs that it has cached, without reading them from
+        the backend before each lookup. It may while it is on the roster, since invalidations then
+        wait for it.
 
         A node that has never reached the backend is no part of the shared pool yet, and its memory
         has only what its own engines have computed.
@@ -194,7 +249,9 @@ class Roster:
 
     @property
     def has_changes_due(self) -> bool:
-        """Whether a departure, of this node or of one that is forgotten, is still unwritten."""
+        """Whether this node has yet to write a tombstone to the backend's roster, either for itself
+        after `leave` or for another node after `forget`.
+        """
         return bool(self._to_forget) or (self._is_leaving and self._entry is not None)
 
     @property
@@ -205,7 +262,9 @@ class Roster:
     def announce_epochs(
         self, namespaces: tuple[str, ...], excused: Collection[str] = ()
     ) -> PendingAnnouncement:
-        """Request that every node sync the epochs of these namespaces, which are one of `batches`.
+        """Ask every other node that shares the backend to adopt the latest epochs of these
+        namespaces. `namespaces` must be one of the tuples that `batches` yields, so that it fits
+        into an announcement. The nodes named in `excused` need not confirm.
 
         The result is updated as confirmations arrive, until the caller passes it to `withdraw`.
         """
@@ -214,7 +273,9 @@ class Roster:
     def ask_for_namespaces(
         self, model: str, after: str, excused: Collection[str] = ()
     ) -> PendingAnnouncement:
-        """Request that every node list its next few namespaces of a model, with ids above `after`.
+        """Ask every other node that shares the backend for the ids of a model's namespaces. Each
+        node lists up to `_NAMESPACES_PER_ENTRY` ids, starting with the first that is greater than
+        `after`.
 
         The result is updated as replies arrive, until the caller passes it to `withdraw`.
         """
@@ -232,16 +293,24 @@ class Roster:
         ]
 
     def withdraw(self, pending: PendingAnnouncement) -> None:
-        """Stop collecting confirmations, and schedule the announcement's removal."""
+        """End an announcement that this node has posted for the other nodes. `pending` gets no
+        further confirmations, and the announcement will be removed from the backend.
+        """
         self._pending.remove(pending)
         self._poll_quickly()
 
     def has_expired(self, entry: RosterEntry) -> bool:
-        """Return whether an entry is so old that its node, if it still runs, serves nothing."""
+        """Return whether another node's roster entry has gone so long without renewal that the node
+        has stopped serving pages, if it is running at all. An invalidation need not wait for such a
+        node.
+        """
         return entry.id not in self._peers or self._clock() > self._peers[entry.id].expires_at
 
     def forget(self, entries: Iterable[RosterEntry]) -> None:
-        """Schedule tombstones for other nodes. A node that is still running lists itself again."""
+        """Take other nodes off the roster, so that invalidations stop waiting for them. Their
+        entries will be replaced by tombstones. A node that is in fact still running writes a new
+        entry.
+        """
         self._to_forget.update(entry.id for entry in entries)
         self._poll_quickly()
 
@@ -251,7 +320,9 @@ class Roster:
         self._poll_quickly()
 
     def tick(self) -> None:
-        """Check this node's membership, and start a round of calls if one is due."""
+        """Do the roster's periodic work. If this node's entry has just expired, make the node read
+        all epochs again. If the next poll of the backend's roster is due, start it.
+        """
         if self._membership_has_expired and not self._has_handled_expiry:
             self._epochs.read_again(may_have_missed_invalidation=True)
         self._has_handled_expiry = self._membership_has_expired
@@ -261,7 +332,9 @@ class Roster:
 
     @property
     def can_reach_backend(self) -> bool:
-        """Whether the roster's table can be reached, directly or through a rank."""
+        """Whether the node can read and write the roster in the backend, either with its own client
+        or through a rank that uses direct transfer.
+        """
         return (
             self._tier_client.is_connected
             if self._tier_client.moves_data
@@ -271,7 +344,12 @@ class Roster:
     # One round of calls
 
     def _round(self) -> Calls[None]:
-        """Read the announcements, and then make whichever other reads and writes are due."""
+        """Poll the roster once. Read the announcements in the backend, post and remove this node's
+        own, read the other nodes' entries if that is due, and write this node's entry if it has
+        changed.
+
+        The generator yields each call to the backend, and is sent the records that the call read.
+        """
         pending_announcements = list(self._pending)
         records = yield SlotCall(read=[*_ANNOUNCEMENT_SLOTS, *self._own_slots[-1:]])
         self._has_reached_backend = True
@@ -292,7 +370,12 @@ class Roster:
         taken: Collection[int],
         pending_announcements: list[PendingAnnouncement],
     ) -> Calls[None]:
-        """Remove the announcements that no node waits for, and post this node's new ones."""
+        """Post this node's new announcements in the backend, and remove those that it has withdrawn
+        or that a dead node has left behind.
+
+        `posted` has the announcements that were just read, by slot, and `taken` has the occupied
+        slots.
+        """
         now, ticket = self._clock(), self._epochs.new_ticket()
         if any(each.id not in self._first_seen for each in posted.values()):
             self._poll_quickly()
@@ -322,7 +405,11 @@ class Roster:
     def _process_announcements(
         self, posted: Iterable[_Announcement]
     ) -> tuple[set[bytes], list[str]]:
-        """Sync the announced epochs. Return the ids to confirm, and the namespaces to list.
+        """Carry out the announcements that other nodes have posted, by syncing the epochs that they
+        name.
+
+        Return what this node's roster entry should hold in reply: the ids of the announcements that
+        it has carried out, and the namespace ids that answer a query for a model's namespaces.
 
         An entry has room for the reply to one query. The newest query is answered first, so that a
         query from a node that has died blocks no other.
@@ -375,7 +462,9 @@ class Roster:
                     pending.answers.add(entry.namespaces)
 
     def _update_peers(self, entries: dict[int, RosterEntry]) -> None:
-        """Update the peers and this node's own slots from a reading of the entries, by slot."""
+        """Update this node's list of the other nodes, and of the slots that hold its own entries,
+        from a read of the roster. `entries` maps each occupied slot to the entry in it.
+        """
         is_first_reading, self._has_read_entries = not self._has_read_entries, True
         if is_first_reading:
             self._predecessors = {e for e in entries.values() if e.node_id == self._identity.id}
@@ -442,7 +531,9 @@ class Roster:
             self._entry = None
 
     def _drop_peers(self) -> Calls[None]:
-        """Write tombstones for the nodes that are to be forgotten, and remove expired entries."""
+        """Write a tombstone to the roster for each node that was passed to `forget`, and remove the
+        entries of other nodes that have expired.
+        """
         for entry_id in sorted(self._to_forget):
             if (peer := self._peers.get(entry_id)) is not None:
                 now = max(self._wall_clock(), peer.entry.renewed_at)
@@ -477,7 +568,9 @@ class Roster:
 
     @property
     def _membership_has_expired(self) -> bool:
-        """Whether this node has been listed, but invalidations may no longer wait for it."""
+        """Whether this node was on the roster, but has not renewed its entry for so long that an
+        invalidation may complete without it. The entry of a node with a disk never expires.
+        """
         has_expired = -inf < self._renewed_at < self._clock() - self._limits.serves_for_s
         return has_expired and not self._identity.has_disk
 
@@ -489,7 +582,9 @@ class Roster:
         return pending
 
     def _poll_quickly(self) -> None:
-        """Start the next round at once, and keep the polls quick for `_QUICK_FOR_S`."""
+        """Poll the backend's roster at the next tick, and then at the short interval
+        `_QUICK_POLL_S` for the next `_QUICK_FOR_S`.
+        """
         self._due_at, self._quick_until = -inf, self._clock() + _QUICK_FOR_S
 
     def _new_id(self) -> bytes:
@@ -502,7 +597,10 @@ class Roster:
         metadata_client.run_slot_call(call, partial(self._on_records, self._current_round))
 
     def _on_records(self, current_round: Calls[None] | None, records: Records | None) -> None:
-        """Resume a round with the records that its call read. None means that the call failed."""
+        """Continue a poll of the roster after the backend has replied to one of its calls.
+        `records` has the values that the call read, by slot. If it is None, the call failed, and
+        the poll is abandoned until the next one is due.
+        """
         assert current_round is not None
         if records is not None:
             with suppress(StopIteration):
@@ -523,7 +621,9 @@ def _encode(record: RosterEntry | _Announcement) -> bytes:
 
 
 def _decode(records: Records, kind: type[T]) -> dict[int, T]:
-    """Return the records of one kind. Skip others, which a later release may have written."""
+    """Decode the values that were read from the roster's slots, and return those of the type
+    `kind`, by slot. Other values are skipped, since a later release may have written them.
+    """
     decoded = {}
     for slot, record in records.items():
         with suppress(msgspec.DecodeError, UnicodeDecodeError):
