@@ -48,9 +48,9 @@ class NodeObserver(RuleObserver):
     """
 
     def on_lookup(self, engine: wire.EngineInfo | None, lookup: wire.LookupRequest) -> None:
-        """Called for each lookup, right after the eviction policy has processed it and before the
-        lower tiers are searched. It is not called for a lookup that is marked as a repeat of an
-        earlier one.
+        """Called for each lookup, right after the eviction policy has processed it. The lookup's
+        search of the lower tiers may still be running. It is not called for a lookup that is marked
+        as a repeat of an earlier one.
         """
 
     def on_lookup_answered(

@@ -21,7 +21,8 @@ the request is not marked as coming from a prefill engine, or the backend is dow
 _MIN_POLL_S, _MAX_POLL_S = 0.002, 0.05
 _POLL_SHARE = 1 / 8
 """A decode engine that waits for a request's pages repeats its lookup after this fraction of the
-time that it has waited so far. Polling thus lengthens the wait by at most this fraction.
+time that it has waited so far, but within `_MIN_POLL_S` to `_MAX_POLL_S`. This keeps the delay that
+polling adds small relative to the wait.
 """
 
 

@@ -123,7 +123,8 @@ class PrefillTransfer(TransferSender):
         if self._params.refusal is not None or not self._runs:
             return False
         if self._params.name in self._batch.held:
-            # An equal prompt has made the hold. Make no new one, since it may have been released.
+            # Another request of this API call has the same prompt, and has made the hold. Make no
+            # new one, since the decode engine may already have released it.
             return True
         pool, pages = self._disagg.pool, [run.pages(0) for run in self._runs]
         self._held_at = self._disagg.clock()

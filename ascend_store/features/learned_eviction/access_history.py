@@ -245,7 +245,9 @@ class AccessHistory:
             is_shared, num_shared = num_shared > 0, num_shared - num_pages
             if self.is_awaiting_next_turn(run) and not is_shared:
                 self.log_scores[run & RING_MASK] = -_ENDED_PENALTY
-                self._size[run & RING_MASK] = 0  # A hinted run is no example to train on.
+                # A size of 0 keeps the run out of training, since a hint and not the predictor has
+                # set its score.
+                self._size[run & RING_MASK] = 0
 
     def _age(self, run: int) -> int:
         return self.now - self.opened_at.item(run & RING_MASK)

@@ -194,7 +194,9 @@ class LeafEvictor:
             elif row in skipped:
                 at += 1
             elif len(awaited) < _MAX_AWAITED and scorer.is_awaited(row):
-                awaited.append(row)  # It lost to the new page, so another leaf may pay instead.
+                # This leaf scores low enough to make way for the new page, but is about to be
+                # loaded. So another leaf may be evicted in its place, whatever its score.
+                awaited.append(row)
                 skipped[row] = None
             else:
                 scorer.on_page_lost(run)

@@ -198,7 +198,9 @@ class LearnedPolicy(EvictionPolicy):
         self._recent_bytes = _SAVE_DECAY * self._recent_bytes + size_bytes * len(keys)
         is_short = size_bytes < self._page_bytes and history.is_awaiting_next_turn(parent_run)
         if parent_run > run and (is_checkpoint or is_short):
-            runs[:] = run = 0  # No lookup renews such a key, so its run is from an earlier save.
+            # Lookups do not update the run of a checkpoint or a short page, so `run` is left over
+            # from an earlier save. Treat the keys as new.
+            runs[:] = run = 0
         self.takes_orphans = bool(run) and history.began_with(run, keys[0])
 
         if run and is_checkpoint:

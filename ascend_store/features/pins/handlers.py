@@ -23,9 +23,11 @@ MAX_PINS = 1024
 its fleet apply every pin that they receive.
 """
 _MAX_CHAIN_BYTES = 8 << 20
-"""The limit on the total size of all pins' encoded prompts.
+"""The most bytes that all pins together may take to describe their prompts, as encoded block hashes
+and layouts.
 
-Every node writes those to its rule file at each change of a rule.
+There is a limit because every node rewrites these descriptions to its rule file whenever any rule
+changes.
 """
 
 

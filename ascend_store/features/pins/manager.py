@@ -24,16 +24,18 @@ from ascend_store.v1 import admin_pb2 as pb
 logger = logging.getLogger(__name__)
 
 _SLACK_TOKENS = 128
-"""How many tokens before or after a pinned prompt's end its requests may fork.
+"""A pin also covers the hits that end up to this many tokens before or after the end of the pinned
+prompt.
 
-A chat template closes a system prompt with different tokens when a question follows it, so requests
-rarely fork exactly at that end.
+A chat template closes a system prompt with different tokens when a question follows it. So the
+prefix that real requests share rarely ends exactly where the pinned prompt does.
 """
 _SLICE_S = 0.002
 _MIN_FETCH_BACKOFF_S, _MAX_FETCH_BACKOFF_S = 1.0, 60.0
 _FETCH_CHECK_INTERVAL_S = 0.25
 _ERROR_RETRY_S = 5.0
-"""The longest wait before a pin's next fetch, if the lookup in a lower tier failed.
+"""If the node could not search a lower tier for a pin's absent pages, it tries again within this
+time, even if the pin's backoff is longer.
 
 Such lookups fail just after the node has started, for example.
 """
@@ -41,7 +43,8 @@ Such lookups fail just after the node has started, for example.
 
 @dataclass(eq=False)
 class PinnedChain:
-    """A pin's prompt in one namespace.
+    """A pinned prompt, as hashed for one namespace. A pin has one of these for each namespace that
+    it covers.
 
     A request resumes from the short page and the checkpoint at the position where earlier requests
     forked. So all short pages and checkpoints near the prompt's end are pinned, if they are stored.
@@ -50,12 +53,14 @@ class PinnedChain:
     pin_id: str
     hashed: HashedPrompt
     extension: bytes = b""
-    """The block hashes that continue the pinned prompt up to the nearest later position at which
-    lookups have been seen to fork. It is empty until there is such a fork.
+    """The hashes of the few blocks by which the pin extends its prompt. Real requests may share
+    some tokens beyond the pinned prompt before they diverge, and their hits end there. It is empty
+    until a lookup has shown such a position.
     """
     hit_ends: tuple[int, ...] = ()
-    """Two token positions from the latest lookup of the prompt: the end of the hit, and the end of
-    the hit's last prefix page. Both may be far from the prompt's end.
+    """Two token positions from the node's latest search for the pinned prompt: where a hit on it
+    would end, and where its stored full-attention pages end. The pin retains what a hit at either
+    position needs, even if that is far from the prompt's end.
     """
 
     @property
@@ -75,13 +80,15 @@ class PinEntry(Retention):
         default_factory=lambda: Backoff(_MIN_FETCH_BACKOFF_S, _MAX_FETCH_BACKOFF_S)
     )
     ends: list[tuple[bytes, int, bytes]] = field(default_factory=list)
-    """For each of `chains`, the (salt, length in bytes, last key) under which `PinManager._by_end`
-    lists it, so that the entry can be removed again.
+    """For each prompt in `chains`, the three dict keys under which `PinManager._by_end` lists it:
+    (salt, length of its keys in bytes, last key). They are kept so that the pin can be removed from
+    that index.
     """
 
 
 class PinManager(NodeObserver, BackgroundTask):
-    """Mirrors the pin rules in the retention table, and fetches pinned pages that are absent.
+    """Makes the operator's pins take effect on this node. It exempts each pinned prompt's pages
+    from eviction, and fetches into memory those that are only in a lower tier.
 
     It subscribes to the replicated rules itself, since only those carry a pin's prompts.
     """
@@ -92,8 +99,9 @@ class PinManager(NodeObserver, BackgroundTask):
         self._stale: dict[str, None] = {}
         """The ids of the pins whose keys must be computed again, as an ordered set."""
         self._invalidated: set[str] = set()
-        """The invalidated namespaces whose pins have yet to be marked for new keys. `tick` marks
-        them in one pass, because one command may invalidate a thousand namespaces.
+        """The namespaces that were invalidated since the last `tick`. An invalidation changes all
+        keys in a namespace, so the keys of its pins must be computed again. `tick` finds all such
+        pins in one pass, because one command may invalidate a thousand namespaces.
         """
         self._by_end: dict[bytes, dict[int, dict[bytes, PinnedChain]]] = {}
         """The pinned prompts, by the salt of their keys, then by the length of their keys in bytes,
@@ -130,7 +138,9 @@ class PinManager(NodeObserver, BackgroundTask):
     def on_lookup_answered(
         self, engine: wire.EngineInfo | None, lookup: wire.LookupRequest, found: wire.LookupResult
     ) -> None:
-        """Extend a pin to the position where requests fork, since engines will resume there."""
+        """If this lookup begins with a pinned prompt, and diverges from earlier lookups shortly
+        after it, extend the pin to that position. The hits of later requests will end there.
+        """
         salt, fork = lookup.owner.salt, found.num_seen * KEY_BYTES
         for end, chains in self._by_end.get(salt, {}).items():
             if end < fork and (chain := chains.get(lookup.prefix[end - KEY_BYTES : end])):
@@ -257,7 +267,8 @@ def prompt_identity(hashed: HashedPrompt) -> tuple[str, str, str]:
 
 
 def _resume_points(chain: PinnedChain) -> list[int]:
-    """Return the token positions whose short pages and checkpoints this pin should retain.
+    """Return the token positions at which a hit on a pinned prompt may end. The pin retains the
+    short page and the checkpoint at each of them.
 
     The highest position is first, since it matters most if not all pages fit.
     """
