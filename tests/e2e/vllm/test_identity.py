@@ -1,14 +1,19 @@
 """What must never share pages, and what must."""
 
+import json
 import shutil
+import time
 
 import pytest
 import torch
 from PIL import Image
 from vllm import SamplingParams
+from vllm.engine.arg_utils import EngineArgs
 from vllm.lora.request import LoRARequest
 
 from ascend_store import UnsupportedError
+from ascend_store.core.errors import UnreadableWeightsError
+from ascend_store.engines.vllm.identity.namespace_fields import code_fields, model_fields
 from tests.support import models
 from tests.support.models import tokens
 from tests.support.vllm.engine import EngineError
@@ -37,6 +42,31 @@ def test_engines_share_by_content_and_settings(start, node, model, tmp_path):
         assert engine.ask(tokens(500)).cached == cached
     assert "pages are private" in engine.log()
     assert len({engine["namespace"] for engine in node.status()["engines"]}) == 6
+
+
+def test_the_content_of_an_encoders_fp8_scales_is_in_the_namespace(tmp_path):
+    folder = models.save_llava(tmp_path / "llava")
+
+    def fields(name=None, scale=None, loaded_after_ns=None):
+        path = name and tmp_path / name
+        if path:
+            path.write_text(json.dumps({"layer": {"q": scale, "k": scale, "v": scale}}))
+        options = {"mm_encoder_attn_dtype": "fp8", "mm_encoder_fp8_scale_path": path and str(path)}
+        arguments = EngineArgs(folder, **LLAVA, **options)
+        return code_fields(arguments.create_engine_config(), [], loaded_after_ns)
+
+    dynamic, static = fields(), fields("a.json", 1.0)
+    assert dynamic != static == fields("copy.json", 1.0) != fields("a.json", 2.0)
+    with pytest.raises(UnreadableWeightsError, match="changed while the engine started"):
+        fields("a.json", 3.0, loaded_after_ns=time.time_ns() - 10**9)
+
+
+def test_another_of_vllms_own_model_classes_has_another_namespace(model):
+    config = EngineArgs(model("llama"), skip_tokenizer_init=True).create_engine_config()
+    usual = model_fields(config)
+    other_class = "vllm.model_executor.models.granite:GraniteForCausalLM"
+    config.model_config.model_class_overrides = {"LlamaForCausalLM": other_class}
+    assert model_fields(config) != usual
 
 
 def test_only_requests_with_the_same_salt_share_pages(start, node):
@@ -153,7 +183,7 @@ def test_only_prompts_with_the_same_image_share_pages(start, node, tmp_path, has
             lambda tensors: tensors | {"indexer": torch.zeros(1000, 4)},
             "indexer is in no KV cache group",
         ),
-        (lambda tensors: tensors | {"0.a": tensors["0.a"][:, :8]}, "0.a shows 64 bytes"),
+        (lambda tensors: tensors | {"0.a": tensors["0.a"][:, :8]}, "0.a has 64 bytes"),
         (lambda tensors: tensors | {"0.a": tensors["0.a"].T}, "0.a, of shape"),
         (lambda tensors: {"0.a": tensors["0.a"]}, "no tensor for 0.b"),
     ],

@@ -8,7 +8,7 @@ module names it. A new vLLM option that affects the KV cache must therefore be a
 Until it is, engines that differ in that option share pages, and get wrong hits. The allowlists are:
 
 - `ModelConfig`, of the model and of the drafter: the options in `_model_fields`.
-- `MultiModalConfig`: `_MEDIA_OPTIONS`, and the video pruning method.
+- `MultiModalConfig`: `_MEDIA_OPTIONS`, the video pruning method, and the encoder's fp8 scales.
 - `CacheConfig`, `ParallelConfig` and `SpeculativeConfig`: the options in `engine_fields`. The hash
   algorithm is covered by `hash_probe`.
 - `LoadConfig`: the options with which `loaded_weights_digest` finds the weight files.
@@ -30,6 +30,7 @@ import re
 from collections.abc import Iterable
 from contextlib import suppress
 from importlib import metadata
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ascend_store.core.block_hashing import BlockHashScheme, block_hashes
@@ -38,6 +39,7 @@ from ascend_store.core.namespace import digest
 from ascend_store.core.specs import CacheSpec
 from ascend_store.engines.fingerprint import (
     WeightSource,
+    changed_since,
     model_code_fields,
     processor_digest,
     secondary_sources,
@@ -57,19 +59,14 @@ logger = logging.getLogger(__name__)
 
 # The fields of a `KVCacheSpec` that are left out of the namespace. Their values can depend on the
 # TP size, and engines with different TP sizes must have the same namespace to share pages.
-#
-# The two statements build one set, and the code treats all its members alike. The first has the
-# fields that say how a layer's KV heads or states are divided among the ranks. The second has the
-# fields that change along with that division: sizes in bytes, padding, the number of query heads,
-# and nested specs, which have such fields themselves.
 _TP_DEPENDENT_SPEC_FIELDS = {
+    # These say how a layer's KV heads or states are divided among the ranks.
     "num_kv_heads",
     "num_head_slots",
     "num_heads",
     "shapes",
     "max_tp_shards",
-}
-_TP_DEPENDENT_SPEC_FIELDS |= {
+    # These change along with that division. A nested spec has such fields itself.
     "page_size_padded",
     "block_stride_alignment",
     "state_content_bytes",
@@ -245,8 +242,11 @@ def code_fields(
             with suppress(UnreadableWeightsError):  # such as a GGUF file, which brings no code
                 folders.append(local_folder(model.model, model.revision))
     fields = model_code_fields(classes, {"vllm", _platform_package()}, folders, loaded_after_ns)
-    if config.model_config.multimodal_config is not None:
+    if (media := config.model_config.multimodal_config) is not None:
         fields["media.processor"] = _processor_digest(config.model_config)
+        if media.mm_encoder_fp8_scale_path:
+            scales = Path(media.mm_encoder_fp8_scale_path)
+            fields["media.encoder_fp8_scales"] = _scales_digest(scales, loaded_after_ns)
     return fields
 
 
@@ -285,6 +285,8 @@ def _model_fields(model: "ModelConfig") -> dict[str, object]:
         "quantization": plain([model.quantization, model.quantization_config]),
         "disable_sliding_window": model.disable_sliding_window,
     }
+    if overrides := getattr(model, "model_class_overrides", None):  # vLLM 0.23 has no such option
+        fields["model_class_overrides"] = plain(overrides)
     if '"longrope"' in json.dumps(fields):  # vLLM picks its rotary factors by this limit
         fields["max_model_len"] = model.max_model_len
     if (media := model.multimodal_config) is not None:
@@ -293,6 +295,18 @@ def _model_fields(model: "ModelConfig") -> dict[str, object]:
         # Transformers' processors turn the media into the model's input, so its version matters.
         fields["transformers_version"] = metadata.version("transformers")
     return fields
+
+
+def _scales_digest(path: Path, loaded_after_ns: int | None) -> str:
+    """Return a digest of a JSON file of quantisation scales, as the engine has loaded it."""
+    try:
+        scales = json.loads(path.read_bytes())
+        has_changed = loaded_after_ns and changed_since([path], loaded_after_ns)
+    except (OSError, ValueError) as error:
+        raise UnreadableWeightsError(f"cannot read the scales in {path}: {error}") from None
+    if has_changed:
+        raise UnreadableWeightsError(f"{path} changed while the engine started")
+    return digest(scales)
 
 
 def _processor_digest(model: "ModelConfig") -> str:

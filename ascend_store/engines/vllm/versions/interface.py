@@ -107,6 +107,7 @@ REQUIRED: Needs = (
     ("vllm.config:ModelConfig", "is_hybrid is_moe is_prefix_caching_supported"),
     ("vllm.config:MultiModalConfig", "mm_processor_kwargs media_io_kwargs mm_encoder_attn_dtype"),
     ("vllm.config:MultiModalConfig", "video_pruning_rate mm_processor_cache_gb"),
+    ("vllm.config:MultiModalConfig", "mm_encoder_fp8_scale_path"),
     ("vllm.config:CacheConfig", "cache_dtype enable_prefix_caching prefix_caching_hash_algo"),
     ("vllm.config:ParallelConfig", "rank world_size local_world_size tensor_parallel_size"),
     ("vllm.config:ParallelConfig", "pipeline_parallel_size distributed_executor_backend"),
