@@ -23,6 +23,7 @@ settings.register_profile(
 )
 settings.load_profile("fuzz")
 if not _TIMES:
-    # Hypothesis draws on the literals of every imported module, so other tests would sway these.
+    # Hypothesis samples literals from every imported module, so other tests would change the
+    # examples.
     assert providers._get_local_constants
     providers._get_local_constants = Constants

@@ -1,4 +1,4 @@
-"""A small hybrid model on two ranks, and what a sound engine says of it."""
+"""A small hybrid model on two ranks, and the valid messages that an engine sends about it."""
 
 import hashlib
 
@@ -39,7 +39,7 @@ def chain(text, scope=SCOPE):
 
 
 def pages(chain):
-    """The whole pages, the short one and the checkpoint."""
+    """Return the whole pages, the short page and the checkpoint of the chain."""
     runs = [chain.prefix_copy(*span, table) for span in ((0, 384), (384, 448))]
     return [run.pages(0) for run in (*runs, chain.checkpoint_copy(448, table))]
 

@@ -1,4 +1,4 @@
-"""Input that is nearly right. Random bytes seldom get past a parser's first check."""
+"""Generate input that is nearly valid. Random bytes seldom get past a parser's first check."""
 
 import json
 import tempfile
@@ -22,13 +22,13 @@ _SPLINTERS += [b"\xef\xbb\xbf", b"\xff\xfe", b"\\ud800", b"9" * 5000, b"[" * 500
 
 
 def examples(count):
-    """So many in the short run."""
+    """Return settings that try `count` examples by default, and proportionally more under FUZZ."""
     return settings(max_examples=count * settings().max_examples // 100)
 
 
 @st.composite
 def mutated(draw, sound, most=2):
-    """A tree of plain values with a few parts changed, also inside any MessagePack in it."""
+    """Generate a tree of plain values with a few parts changed, also inside nested MessagePack."""
     tree = sound
     for _ in range(draw(st.integers(1, most))):
         tree = _change(draw, tree, draw(st.sampled_from(list(_paths(tree)))))
@@ -37,7 +37,7 @@ def mutated(draw, sound, most=2):
 
 @st.composite
 def damaged(draw, sound):
-    """Bytes with a few cuts, flipped bits, repeats and splinters."""
+    """Generate bytes with a few cuts, flipped bits, repeats and inserted fragments."""
     data = bytearray(sound)
     for _ in range(draw(st.integers(1, 3))):
         at, length = draw(st.integers(0, len(data))), draw(st.integers(0, 20))
@@ -56,7 +56,7 @@ def damaged(draw, sound):
 
 
 def as_json(*sound):
-    """One of these trees as a file, changed before or after it is written."""
+    """Generate one of these trees as a JSON file, changed before or after it is encoded."""
     trees = st.sampled_from(sound)
     return trees.flatmap(mutated).map(_json) | trees.map(_json).flatmap(damaged)
 
@@ -71,7 +71,7 @@ def written(content):
 
 @contextmanager
 def tidily():
-    """The only error that is allowed is a refusal in one line."""
+    """Allow the block to raise only a refusal with a one-line message."""
     try:
         yield
     except SettingsError as error:
@@ -83,7 +83,7 @@ def _json(tree):
 
 
 def plain(message):
-    """As it is on the wire."""
+    """Return the message as the plain values that are sent on the wire."""
     return msgspec.msgpack.decode(msgspec.msgpack.encode(message))
 
 
@@ -114,7 +114,7 @@ def _change(draw, tree, path):
 
 
 def _in_place_of(value):
-    """Mostly of the same type, which a decoder lets through."""
+    """Return replacements for a value, mostly of the same type so that a decoder accepts them."""
     match value:
         case None:
             return _INTEGERS + _TEXTS

@@ -1,6 +1,6 @@
-"""The node's real server in this process, one turn at a time, so that a failure has a traceback.
+"""Run the node's real server in this process, one turn at a time, so that failures have tracebacks.
 
-Its children's work is done in place, over a backend that is a dict.
+The work of its child processes is done inline, over a backend that is a dict.
 """
 
 import ctypes
@@ -83,7 +83,7 @@ class Node(ExitStack):
 
     def settle(self):
         while True:
-            self.server.wake()  # or it would wait for something to come
+            self.server.wake()  # Otherwise the server would block waiting for input.
             self.server.serve()
             work = [(child, order) for child in self._children for order in child.orders]
             if not work and not self._admin.runner.has_more:
@@ -125,7 +125,7 @@ class Client:
         self.node, self.channel, self.replies = node, Channel(sock, _decoder), []
 
     def send(self, message):
-        """A message, or the body of one. Gives the replies that have come since the last."""
+        """Send a message or a message's body. Return the replies received since the last call."""
         body = message if isinstance(message, bytes) else msgspec.msgpack.encode(message)
         return self.send_raw(len(body).to_bytes(4, "little") + body)
 
@@ -144,14 +144,14 @@ class Client:
         self.node.settle()
 
     def save(self, pages, content):
-        """False if the node refused."""
+        """Save the pages, and return False if the node refused."""
         shards = list(range(len(pages.shape.sizes)))
         return self._copy(
             pages, lambda rest: wire.WriteLeaseRequest(pages=rest, shards=shards), content, True
         )
 
     def load(self, pages, content):
-        """The same, and fails the test on a wrong byte."""
+        """Load the pages, and return False if the node refused. A wrong byte fails the test."""
         return self._copy(
             pages, lambda rest: wire.ReadLeaseRequest(runs=[rest], wait_s=60.0), content, False
         )

@@ -1,4 +1,4 @@
-"""A backend's URL or file is understood, or refused in one line. Nothing is connected to."""
+"""A backend's URL or file is parsed, or refused in one line. No connection is made."""
 
 import pytest
 from hypothesis import given

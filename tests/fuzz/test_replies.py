@@ -1,4 +1,4 @@
-"""Whatever a node answers, the engine gets a sound hit or a miss, and never a stray address."""
+"""Whatever a node replies, the engine gets a valid hit or a miss, and never a stray address."""
 
 import os
 import socket
@@ -56,14 +56,14 @@ NOTICES = [
 
 
 def in_place_of(sound):
-    """That reply changed, or one of another kind."""
+    """Generate a mutation of the valid reply, or a reply of another type."""
     others = st.sampled_from([plain(each) for each in (FOUND, GRANT, WELCOME, *NOTICES)])
     return st.one_of(*[mutated(plain(sound))] * 2, others, others.flatmap(mutated))
 
 
 @contextmanager
 def node_that_says(first, instead_of):
-    """Once, before its sound answer to a request of that type."""
+    """Run a fake node that sends `first` once, before its valid reply to `instead_of`."""
     ours, theirs = socket.socketpair()
     memory = memory_file("fuzz", CAPACITY_BYTES)
 
@@ -123,7 +123,10 @@ def hit_after(reply, hold_hits=False):
 
 
 def assert_loads_every_layer(run):
-    """A rank with no shard to read would report its load as done."""
+    """Check that every layer is loaded.
+
+    A rank with no shard to read would report its load as done.
+    """
     bands = decode(run.plan.shapes[0].layout).ranges(run.plan.is_checkpoint)
     names = [name for band in bands for section in band.sections for name, _ in section.layers]
     assert all(run.plan.shards) and names == [layer_id("ab"[run.plan.is_checkpoint])]

@@ -1,4 +1,4 @@
-"""Whatever one client sends, the node lives, and another client's pages stay right."""
+"""Whatever one client sends, the node survives and another client's pages stay correct."""
 
 import ctypes
 from contextlib import contextmanager
@@ -23,7 +23,10 @@ RANK = wire.DirectRankStatus(engine="engine", name="a dict", state="up", get_byt
 
 
 def turn(chain):
-    """One request. Those who share a node can write anywhere, so it writes only its own pages."""
+    """Return the messages of one request.
+
+    The request writes only its own pages, since any client of a node can write to any key.
+    """
     messages = [model.lookup(OURS, "other"), model.lookup(chain)]
     for number, pages in enumerate(model.pages(chain), 1):
         for shard in (0, 1):
@@ -46,7 +49,10 @@ def turn(chain):
 
 
 def hand_over(chain):
-    """Ordinary pages, and then pages in transit, of which some are never collected."""
+    """Return the messages of P/D transfers: ordinary pages, and then pages in transit.
+
+    Some of the pages in transit are never loaded.
+    """
     first, _, last = (pages._replace(owner=PageOwner(IN_TRANSIT)) for pages in model.pages(chain))
     first = first.sliced(0, 1)
     return [
@@ -81,7 +87,7 @@ SESSION = [
 
 @st.composite
 def sessions(draw):
-    """A sound session, but for a few messages that are changed, repeated or left out."""
+    """Generate a valid session in which a few messages are changed, repeated or left out."""
     session = list(SESSION)
     for _ in range(draw(st.integers(1, 2))):
         kind = draw(st.sampled_from(sorted({message["type"] for message in SESSION})))
@@ -121,7 +127,7 @@ def beside_a_bystander(**options):
 
 
 def scribble(client, message, replies):
-    """Over all that a write was lent, which shows if that is anyone else's."""
+    """Overwrite all memory leased to a write, which shows whether another client also has it."""
     for grant in replies:
         if isinstance(grant, wire.LeaseGrant) and grant.offsets and message["type"] == "Write":
             size = msgspec.convert(message, wire.WriteLeaseRequest).pages.shape.size_bytes

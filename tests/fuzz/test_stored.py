@@ -1,4 +1,4 @@
-"""What comes back from a disk or a backend: shards, directories, epochs and the rule file."""
+"""Fuzz what is read from a disk or a backend: shards, directories, epochs and the rule file."""
 
 import os
 import tempfile
@@ -181,5 +181,6 @@ def test_a_malformed_rule_does_not_stop_the_node(rule):
     body = pb.ListRulesResponse(rules=[rule]).SerializeToString()
     with Node(has_backend=False) as node:
         node.server.node.memory.rules.merge(load_rules(rule_file._header(body) + body))
-        node.connect().send(model.lookup(CHAIN))  # before an engine's own profile replaces it
+        # Look up before an engine's own namespace info replaces the malformed rule.
+        node.connect().send(model.lookup(CHAIN))
         serve_a_request(node)

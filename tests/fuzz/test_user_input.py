@@ -1,4 +1,4 @@
-"""What users write is understood, or refused in one line. It never gives a traceback."""
+"""User input is parsed, or refused in one line. It never causes a traceback."""
 
 import gzip
 import json

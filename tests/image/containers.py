@@ -1,6 +1,6 @@
-"""An image's containers, as strict as the chart's: its user, no capabilities, a read-only root.
+"""Run an image's containers as strictly as the chart: its user, no capabilities, a read-only root.
 
-`buildah run` cannot make the root read-only, so this mounts it.
+`buildah run` cannot make the root read-only, so this module mounts it.
 """
 
 import json
@@ -29,7 +29,7 @@ def output(*command):
 
 
 class Image:
-    """All of its containers share one network, which has only loopback."""
+    """An image whose containers share one network, which has only loopback."""
 
     def __init__(self, name):
         self._container = output("buildah", "from", "--pull-never", name)
@@ -41,7 +41,7 @@ class Image:
 
     @contextmanager
     def run(self, *command, user=None, **env):
-        """The command, by default the image's own, is process 1."""
+        """Start a container whose process 1 is the command, by default the image's own."""
         variables = [*self.config["Env"], *(f"{name}={value}" for name, value in env.items())]
         inside = ["chroot", f"--userspec={user or self.config['User']}", "--groups=", self.root]
         inside += ["env", "-i", *variables]
@@ -68,7 +68,7 @@ class Container:
         eventually(lambda: Path(f"/proc/{self._pid}/root").readlink() != Path("/"))
 
     def exec(self, *command):
-        """As `kubectl exec` does."""
+        """Run a command in the container, as `kubectl exec` does."""
         enter = ["nsenter", "-t", str(self._pid), "--mount", "--pid", "--net"]
         command = [*enter, *self._inside, *command]
         return subprocess.run(command, capture_output=True, text=True, timeout=120)
@@ -82,7 +82,10 @@ class Container:
         return self.exec("bash", "-c", f": < /dev/tcp/127.0.0.1/{port}").returncode == 0
 
     def end(self, number=signal.SIGTERM):
-        """Its exit status. Process 1 gets no signal that it does not handle, but SIGKILL."""
+        """Signal the container, and return its exit status.
+
+        Process 1 receives only the signals that it handles, and SIGKILL.
+        """
         if self._process.poll() is None:
             os.kill(self._pid, number)
         return self._process.wait(timeout=30)

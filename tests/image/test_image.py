@@ -1,4 +1,4 @@
-"""The image named by IMAGE, which was built with BACKENDS. `make test-image` runs this."""
+"""Test the image named by IMAGE, which was built with BACKENDS. `make test-image` runs this."""
 
 import json
 import os
@@ -88,6 +88,7 @@ def test_the_image_can_run_a_mooncake_master_a_segment_owner_and_a_node(image):
                 status = started(node)
                 eventually(lambda: status()["backend"]["state"] == "up", 120)
                 assert "passed a write and read test" in node.exec("ascend-store", "doctor").stdout
-            # Each must heed SIGTERM, or its Pod would take the whole grace period to end.
+            # Each container must exit on SIGTERM, or its Pod would take the whole grace period to
+            # end.
             owner.end()
         master.end()

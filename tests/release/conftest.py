@@ -8,7 +8,7 @@ from tests.release.installs import ROOT, run, uv
 
 @pytest.fixture(scope="session")
 def repository(tmp_path_factory):
-    """The working tree as one commit, without what git ignores."""
+    """Provide a repository with the working tree as one commit, without ignored files."""
     folder = tmp_path_factory.mktemp("repository")
     for name in run("git", "ls-files", "-co", "--exclude-standard", cwd=ROOT).splitlines():
         if (ROOT / name).is_file():
@@ -22,7 +22,7 @@ def repository(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def wheel(repository, tmp_path_factory):
-    """Built from the source distribution, so that both are whole."""
+    """Build the wheel from the source distribution, which checks that both are complete."""
     folder = tmp_path_factory.mktemp("dist")
     uv("build", "--python", sys.executable, "--out-dir", folder, repository)
     (wheel,) = folder.glob("*.whl")

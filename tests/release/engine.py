@@ -1,4 +1,4 @@
-"""An engine that is asked one prompt twice, on the node in the folder given. It prints the hits."""
+"""Send one prompt twice to the node in the given folder, as an engine, and print the hits."""
 
 import sys
 from pathlib import Path

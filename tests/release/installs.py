@@ -1,4 +1,4 @@
-"""Fresh environments outside the checkout, and the programs that make them."""
+"""Create fresh environments outside the checkout, and find the programs that make them."""
 
 import os
 import shutil
@@ -33,7 +33,7 @@ def uv(*arguments, **options):
 
 
 def python(version):
-    """From the PATH or pyenv. Otherwise conda-forge's, which is kept."""
+    """Return that Python from the PATH or pyenv, or else install and cache conda-forge's."""
     name = f"python{version}"
     prefix = home.real_cache() / "ascend-store" / name
     pyenv = Path(os.environ.get("PYENV_ROOT") or Path.home() / ".pyenv")
@@ -46,11 +46,11 @@ def python(version):
 
 
 def environment(folder, interpreter=sys.executable):
-    """Gives its `bin`."""
+    """Create a virtual environment, and return its `bin` folder."""
     run(interpreter, "-m", "venv", "--without-pip", folder)
     return folder / "bin"
 
 
 def pip(programs, *arguments):
-    """What users install with. It resolves otherwise than uv."""
+    """Run pip, which is what users install with. It resolves differently from uv."""
     return run(sys.executable, "-m", "pip", "--python", programs / "python", *arguments)

@@ -1,7 +1,8 @@
-"""Runs a module as a later release: `python -m tests.release.other KIND MODULE ARGUMENT...`.
+"""Run a module as a later release: `python -m tests.release.other KIND MODULE ARGUMENT...`.
 
-`additions` has one more field wherever one can be added, and new names for its reasons.
-`protocol` has the next version of the protocol. `message` sends a message of a new type unasked.
+The kind `additions` has one more field wherever one can be added, and new names for its reasons.
+`protocol` has the next version of the protocol. `message` sends an unsolicited message of a new
+type.
 """
 
 import dataclasses
@@ -58,7 +59,8 @@ if __name__ == "__main__":
     send = channel.Channel.send
 
     def send_changed(self, message, descriptor=None):
-        is_to_peer = isinstance(message, wire.Request | wire.Reply)  # a node's children are its own
+        # A node's child processes are always of its own release.
+        is_to_peer = isinstance(message, wire.Request | wire.Reply)
         send(self, change(message) if is_to_peer else message, descriptor)
 
     channel.Channel.send, sys.argv[1:] = send_changed, arguments

@@ -1,4 +1,4 @@
-"""The package as users install it, with the newest libraries."""
+"""Test the package as users install it, with the newest libraries."""
 
 import json
 import subprocess

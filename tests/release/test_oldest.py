@@ -1,4 +1,4 @@
-"""The oldest Python and libraries that pyproject.toml allows."""
+"""Test the oldest Python and libraries that pyproject.toml allows."""
 
 import json
 

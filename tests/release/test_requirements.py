@@ -1,4 +1,4 @@
-"""What the package asks for, against the registry's real metadata. Nothing is installed."""
+"""Check the package's requirements against the registry's real metadata. Nothing is installed."""
 
 import json
 
@@ -12,7 +12,7 @@ memfabric-hybrid memcache-hybrid mindie-motor-coord"""
 
 
 def resolve(requirements, platform, version, *options):
-    """The pins, of wheels alone."""
+    """Resolve the requirements using only wheels, and return each package's version."""
     target = ["--python-platform", platform, "--python-version", version, "--only-binary", ":all:"]
     bare = ["--no-annotate", "--no-header"]
     text = uv("pip", "compile", "-", *target, *bare, *options, input="\n".join(requirements))

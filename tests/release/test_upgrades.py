@@ -1,4 +1,4 @@
-"""An engine and a node of different releases, each way round, in processes of their own."""
+"""Test an engine and a node of different releases, each way round, in separate processes."""
 
 import subprocess
 import sys

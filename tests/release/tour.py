@@ -1,4 +1,4 @@
-"""Every command of an installed package, against its own node."""
+"""Run every command of an installed package against its own node."""
 
 import json
 import subprocess
@@ -44,7 +44,7 @@ class Installed:
 
 
 def tour(programs, nodes):
-    """Of the base install, in which a command that needs more must say what."""
+    """Run every command of the base install. A command that needs an extra must name it."""
     run(programs / "python", "-c", IMPORT_ALL, *OPTIONAL, cwd=programs)
     cli = Installed(programs, nodes)
     assert "--tokens" in cli("pin --help") and "Usage" in cli("--help")

@@ -1,8 +1,8 @@
-"""Real vLLM under load, while nodes, the backend and engines are killed, stopped and cut off.
+"""Run real vLLM under load, while nodes, the backend and engines are killed, stopped and cut off.
 
-It fails on a wrong output, a failed or stuck request, a leak, a traceback in a log, or if something
-that it is meant to cover has never happened. The seed fixes the prompts and each lane's faults, but
-not how they meet.
+The run fails on a wrong output, a failed or stuck request, a leak, a traceback in a log, or if
+something that it is meant to cover has never happened. The seed fixes the prompts and each lane's
+faults, but not how they interleave.
 """
 
 import argparse
@@ -26,7 +26,7 @@ def main():
         parser.error("it makes its own network: run it through `make soak`")
     os.environ["OMP_NUM_THREADS"] = "1"
     home.use_temporary_folders()
-    from tests.soak.run import soak  # torch reads that as it is imported
+    from tests.soak.run import soak  # torch reads the environment when it is imported.
 
     folder = Path(tempfile.mkdtemp(prefix="soak-"))
     print(f"The logs are in {folder}, which stays if the run fails.", flush=True)

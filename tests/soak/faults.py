@@ -1,4 +1,4 @@
-"""What befalls the site. The faults of one lane follow each other, and the lanes overlap."""
+"""Inject faults into the site. The faults of one lane run in sequence, and the lanes overlap."""
 
 import os
 import random
@@ -38,7 +38,7 @@ class Faults:
                     return
                 if self.spares_first_host and fault in (self.backend_killed, self.backend_stopped):
                     continue
-                # The first of each kind is long, so that even a short run meets every deadline.
+                # The first fault of each kind is long, so that even a short run hits every timeout.
                 seconds = draw.uniform(*_FAULT_S) if self.counts[fault.__name__] else _FAULT_S[1]
                 with fault(draw) as victim:
                     self._log(f"{fault.__name__.replace('_', ' ')}: {victim}, {seconds:.1f} s")
@@ -47,7 +47,7 @@ class Faults:
 
     @contextmanager
     def backend_killed(self, draw):
-        """The disks suffer too: a damaged page fails its load only if the backend has lost it."""
+        """Kill the backend and damage the disks, since a load fails only if both lose a page."""
         self._site.backend.kill()
         for node in self._site.nodes:
             _damage(node, draw)
@@ -93,7 +93,10 @@ class Faults:
 
     @contextmanager
     def disk_damaged(self, draw):
-        """Such a page is found by the lookup, and then has to come from the backend."""
+        """Damage pages on a disk.
+
+        The lookup still finds them, and the load must use the backend.
+        """
         at = draw.randrange(2)
         num_files = _damage(self._site.nodes[at], draw)
         assert num_files, "nothing is on the disk"
@@ -102,7 +105,7 @@ class Faults:
     @contextmanager
     def engine_killed(self, draw):
         seat = self._when_busy([seat for seat in self._site.seats if seat.is_mortal], draw)
-        seat.kill()  # its load starts the next
+        seat.kill()  # The engine's load thread starts its replacement.
         yield seat.name
 
     @contextmanager
@@ -119,7 +122,7 @@ class Faults:
         return max(draw.randrange(2), self.spares_first_host)
 
     def _when_busy(self, seats, draw):
-        """A fault is worth most with requests under way."""
+        """Wait until requests are running, which is when a fault tests the most."""
         seat = draw.choice([seat for seat in seats if not seat.was_killed.is_set()] or seats)
         seat.is_busy.wait(_PATIENCE_S)
         return seat
@@ -132,8 +135,9 @@ def _is_alive(process):
 
 
 def _damage(node, draw):
-    """A quarter of the files on its disk. Gives their number."""
-    walk = os.walk(node.env["ASCEND_STORE_DISK"])  # folders come and go
+    """Damage a quarter of the files on the node's disk, and return their number."""
+    # Folders may be created or removed during the walk.
+    walk = os.walk(node.env["ASCEND_STORE_DISK"])
     files = sorted(Path(top, n) for top, _, names in walk for n in names if n.startswith("as"))
     chosen = draw.sample(files, (len(files) + 3) // 4)
     for path in chosen:

@@ -1,4 +1,4 @@
-"""Conversations that wander between the engines, and reach each in bursts.
+"""Generate conversations that move between the engines and reach each engine in bursts.
 
 An engine must finish a burst before it gets the next, since new requests could free a stuck one.
 """
@@ -36,7 +36,7 @@ class _Conversation:
 
 
 class Load:
-    """One model's conversations, for the threads of its engines."""
+    """One model's conversations, shared by the threads that drive its engines."""
 
     def __init__(self, oracle, seed, log):
         self._oracle, self._random, self._log = oracle, random.Random(seed), log
@@ -81,7 +81,8 @@ class Load:
         with self._lock:
             draw, conversations, turns = self._random, [], []
             for _ in range(draw.randint(3, 8)):
-                # Mostly one that has just spoken, and now and then one that has long been quiet.
+                # Usually pick a conversation that was just active, and sometimes one that has long
+                # been idle.
                 at = int(len(self._idle) * draw.random() ** 2)
                 conversations.append(conversation := self._idle.pop(at))
                 prompt = conversation.history + self._text(1, _MAX_QUESTION)
@@ -129,7 +130,10 @@ class Load:
 
 
 def _serve(llm, turns):
-    """Each turn's tokens, log-probabilities and hit, or None if aborted; and the CPU time taken."""
+    """Serve the turns, and return their results and the CPU time taken.
+
+    A turn's result is its tokens, log-probabilities and hit, or None if it was aborted.
+    """
     import psutil
     from vllm import SamplingParams
     from vllm.sampling_params import RequestOutputKind

@@ -1,9 +1,9 @@
-"""Tells wrong KV from rounding.
+"""Distinguish wrong KV from rounding.
 
-Batches, chunks and hits all change the order of an engine's sums, so no two runs agree to the bit,
-and one tipped token would send them apart for good. So the reference generates nothing. It is fed
-the tokens that the engines chose, and must give each the log-probability that they gave it. In
-float32 rounding moves that by far less than `TOLERANCE`, and one wrong block by far more.
+Batches, chunks and hits all change the order of an engine's sums, so no two runs are bitwise equal,
+and one different token would make them diverge for good. So the reference generates nothing. It is
+fed the tokens that the engines chose, and must give each the log-probability that they gave it. In
+float32, rounding changes that by far less than `TOLERANCE`, and one wrong block by far more.
 """
 
 import threading
@@ -26,9 +26,9 @@ class Oracle:
         self._lock = threading.Lock()
 
     def errors(self, history, replies):
-        """How far off each reply is at its worst. A reply is its start and its log-probabilities.
+        """Return each reply's largest error, using one forward pass for the whole conversation.
 
-        One pass judges every turn of a conversation.
+        A reply is its start position and its log-probabilities.
         """
         ids = torch.tensor(history)
         with self._lock, torch.inference_mode():
@@ -37,13 +37,17 @@ class Oracle:
         for start, logprobs in replies:
             rows = expected[start - 1 :][: len(logprobs)]
             chosen = rows.gather(1, ids[start:][: len(logprobs), None])[:, 0]
-            # The engines are greedy, so theirs is also the best that any token gets.
+            # The engines sample greedily, so their token must also have the highest
+            # log-probability.
             off = torch.stack([chosen, rows.amax(1)]) - torch.tensor(logprobs)
             errors.append(off.abs().nan_to_num(torch.inf).max().item())
         return errors
 
     def errors_of_wrong_loads(self, engine):
-        """The control: for each group of layers, the error if one block loads as zeros."""
+        """Return, for each group of layers, the error if one block loads as zeros.
+
+        This is the control.
+        """
         errors = []
         for group in range(engine.call(_count_groups)):
             prompt = tokens(1100, seed=f"control {group}")

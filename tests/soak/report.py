@@ -1,4 +1,4 @@
-"""Each of these prints one part of what happened, and yields what is wrong with it."""
+"""Each function here prints one part of the run's report, and yields the problems in it."""
 
 from tests.soak.oracle import TOLERANCE
 

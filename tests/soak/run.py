@@ -1,4 +1,4 @@
-"""One run: the control, the load under faults, and the verdict."""
+"""Run one soak test: the control, the load under faults, and the final checks."""
 
 import threading
 import time
@@ -31,10 +31,11 @@ class Log:
 
 
 def soak(folder, backend, seconds, seed):
-    """Gives what was found wrong at the end. What is found sooner is raised."""
+    """Run the soak test, and return the problems found at the end. Earlier problems are raised."""
     log, ending = Log(), threading.Event()
     with ExitStack() as stack:
-        # These threads outlive the site: a backend's server dies with the one that started it.
+        # These threads outlive the site, since a backend's server dies with the thread that started
+        # it.
         threads = stack.enter_context(futures.ThreadPoolExecutor(16))
         made = stack.enter_context(site(folder, backend))
         oracles = {model: Oracle(folder / model) for model in MODELS}

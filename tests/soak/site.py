@@ -22,13 +22,13 @@ MODELS = {"llama": 22, "gemma3": 40}
 vLLM cannot batch a Mamba model on the CPU.
 """
 _ENGINE = {"dtype": "float32", "max_model_len": MAX_TOKENS, "max_num_batched_tokens": 512}
-# The conversations under way come to several times the memory and the disk together.
+# The active conversations total several times the memory and the disk together.
 _NODE = {"memory": "12MiB", "disk_size": "24MiB", "tier_timeout": 5}
 _BACKEND_BYTES = 256 << 20
 
 
 class Seat:
-    """The place of one engine, and of those that follow it there."""
+    """A slot for one engine, and for the engines that replace it after a kill."""
 
     def __init__(self, folder, model, host, node, is_mortal):
         self.name, self.model, self.is_mortal = f"{model} on host {host.number}", model, is_mortal

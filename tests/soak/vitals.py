@@ -1,4 +1,4 @@
-"""The memory, descriptors and threads of every process, over its life."""
+"""Sample the memory, descriptors and threads of every process over its lifetime."""
 
 import time
 from collections import defaultdict
@@ -25,7 +25,10 @@ _NODE = "node on host 1"
 
 
 class Trend(NamedTuple):
-    """Medians, since a fault moves each figure for a moment. A life's first quarter warms up."""
+    """A process's median figures in the second and last quarters of its life.
+
+    Medians ignore the brief spikes that faults cause. The first quarter is warm-up.
+    """
 
     lived_s: float
     second_quarter: Vitals
@@ -38,7 +41,7 @@ class Trend(NamedTuple):
 
 
 def children_of(node):
-    """Their process ids by job, or None where there is none just now."""
+    """Return the children's process ids by job, with None for a job that has no process now."""
     status = node.status()
     pids = {tier: status[tier]["pid"] for tier in ("disk", "backend")}
     return pids | {"admin": status.get("admin_pid")}
@@ -46,7 +49,7 @@ def children_of(node):
 
 class Watch:
     def __init__(self, site, table):
-        """Every sample is also written to the file `table`."""
+        """Start monitoring. Every sample is also written to the file `table`."""
         self._site, self._table = site, table
         self._samples = defaultdict(lambda: defaultdict(list))
 
@@ -61,7 +64,7 @@ class Watch:
                 print(f"{now:.0f}", role, pid, *vitals, sep="\t", file=self._table, flush=True)
 
     def trends(self):
-        """By role, that of the process which has held it the longest."""
+        """Return, for each role, the trend of the process that had the role the longest."""
         trends = {}
         for role, lives in sorted(self._samples.items()):
             times, vitals = zip(*max(lives.values(), key=len), strict=True)
@@ -72,7 +75,7 @@ class Watch:
         return trends
 
     def _roles(self):
-        """Of the processes that the faults spare."""
+        """Return the process ids, by role, of the processes that the faults never kill."""
         roles = {}
         for seat in self._site.seats:
             if not seat.is_mortal:

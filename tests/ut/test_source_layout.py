@@ -1,4 +1,4 @@
-"""The tree stays one in which a newcomer can find things."""
+"""The source tree follows the layout rules that help a newcomer find things."""
 
 import ast
 import re
@@ -58,7 +58,7 @@ def test_nothing_imports_a_test_module():
 
 
 def test_no_test_name_starts_with_a_code():
-    """A letter and a number, taken from a list outside the repository, tell a reader nothing."""
+    """A code such as `w8`, from a list outside the repository, tells a reader nothing."""
     assert not [
         f"{path.relative_to(ROOT)}::{name}"
         for path in (ROOT / "tests").rglob("*.py")

@@ -1,4 +1,4 @@
-"""The API over TCP: TLS, tokens, certificates, roles and reloading."""
+"""Test the admin API over TCP: TLS, tokens, certificates, roles and reloading."""
 
 import itertools
 import json
@@ -22,7 +22,7 @@ QUOTA = {"quota": {"tenant": "t", "max_bytes": 1}}
 
 @pytest.fixture(scope="module")
 def pki(tmp_path_factory):
-    """NAME.crt and NAME.key, under two authorities."""
+    """Provide a folder of NAME.crt and NAME.key files, issued by two certificate authorities."""
     folder = tmp_path_factory.mktemp("pki")
 
     def issue(name, subject, ca=None):
@@ -45,7 +45,7 @@ def pki(tmp_path_factory):
 
 
 class Secret:
-    """Files that change together, through links, as Kubernetes mounts them."""
+    """A folder whose files change atomically through symlinks, like a mounted Kubernetes Secret."""
 
     def __init__(self, folder):
         self.dir, self._versions, self._files = folder, itertools.count(), {}
@@ -111,7 +111,8 @@ def test_tokens_authenticate_clients_over_tls(pki, tmp_path):
         secret.put(admin_token_file=b"")
         assert "Unauthenticated" in curl(status, "s3cret-c")
         secret.put(admin_token_file=b"s3cret with spaces\ns3cret-c", admin_cert=pki / "node2.crt")
-        assert "Unauthenticated" in curl(status, "s3cret-b")  # A slip undoes no revocation.
+        # A bad token file does not undo a revocation.
+        assert "Unauthenticated" in curl(status, "s3cret-b")
         assert curl(change, "s3cret-c", QUOTA) == "OK"
         secret.put(admin_key=pki / "node2.key")
         assert curl(status, "s3cret-c", ca="ca2") == "OK"

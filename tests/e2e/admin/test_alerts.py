@@ -1,4 +1,7 @@
-"""The alert rules, run by promtool on made-up series. Its `a+bxN` is N minutes of rising by b."""
+"""Test the alert rules with promtool, on synthetic series.
+
+In promtool's notation, `a+bxN` starts at a and rises by b each minute for N minutes.
+"""
 
 import re
 from typing import NamedTuple
@@ -13,7 +16,10 @@ BACKEND, DISK = 'tier="backend"', 'tier="disk"'
 
 
 class Case(NamedTuple):
-    """At that minute the alert fires with these labels, or with None does not. No other does."""
+    """An alert's expected labels at one minute, or None if it must not fire.
+
+    No other alert may fire.
+    """
 
     minute: int
     labels: dict | None
@@ -21,13 +27,13 @@ class Case(NamedTuple):
 
 
 def writes(**lost):
-    """Of 100 pages a minute."""
+    """Return series for 100 write-backs a minute, of which `lost` do not succeed."""
     pages = {"written": 100 - sum(lost.values()), "shed": 0, "refused": 0, "failed": 0} | lost
     return {f"pages_{name}_total {DISK}": f"0+{n}x30" for name, n in pages.items()}
 
 
 def hits(before, after, asked=60000):
-    """The hit rate changes after an hour."""
+    """Return series in which the hit rate changes from `before` to `after` at one hour."""
     values = f"0+{asked * before}x59 {60 * asked * before}+{asked * after}x50"
     return {'tokens_hit_total tier="memory"': values, "tokens_asked_total": f"0+{asked}x110"}
 
@@ -105,7 +111,7 @@ CASES = {
 
 
 def inputs(values, job):
-    """A key is a metric's name, and any labels that differ from the usual."""
+    """Yield promtool's input series. Each key is a metric's name and any non-default labels."""
     for key, samples in values.items():
         name = key.split()[0]
         labels = {**NODE, "job": job, "pod": "a", **dict(re.findall(r'(\w+)="(.*?)"', key))}

@@ -1,4 +1,4 @@
-"""The gRPC service on the owner's socket, through the client and through grpcurl."""
+"""Test the gRPC service on the owner's socket, through the Python client and grpcurl."""
 
 import json
 import os
@@ -21,7 +21,7 @@ from tests.support.nodes import COMMAND, Nodes, eventually
 
 @pytest.fixture(scope="module")
 def pool(tmp_path_factory):
-    """A node with an engine. Each test lifts the rules that it makes."""
+    """Provide a node with an engine. Each test must remove the rules that it creates."""
     folder = tmp_path_factory.mktemp("api")
     with Nodes(folder / "pool", admin.logging_to(folder / "log")) as nodes:
         nodes.serve()
@@ -256,7 +256,7 @@ def test_a_stalled_node_is_unreached_within_the_callers_deadline(pool):
     def unreached():
         try:
             return hasty.status().unreached
-        except admin.AdminError as error:  # on a busy host, even this answer is late
+        except admin.AdminError as error:  # On a busy host, even this reply is late.
             assert error.code == "DEADLINE_EXCEEDED"
 
     with Client(pool.client.address, timeout_s=1) as hasty, pool.nodes.stalled():

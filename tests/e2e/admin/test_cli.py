@@ -1,4 +1,4 @@
-"""The real command, against real nodes."""
+"""Test the real `ascend-store` command against real nodes."""
 
 import fcntl
 import json
@@ -26,7 +26,7 @@ ODD = "[red]x\x1b[2J"
 
 @pytest.fixture
 def cli(nodes, tmp_path):
-    """The default folder, in which `doctor` also looks, is this test's own."""
+    """Provide the command, with a private default folder, since `doctor` also looks there."""
     return Cli(nodes.dir, TMPDIR=str(tmp_path))
 
 
@@ -173,7 +173,7 @@ def test_doctor_names_each_server_of_its_pool_whose_connector_vllm_replaces(node
     with ExitStack() as stack:
         pids = []
         for options, folder in servers:
-            # Each has a server's command line, and lasts until its input is closed.
+            # Each process has a server's command line, and runs until its input is closed.
             command = [sys.executable, "-c", "import sys; sys.stdin.read()", "vllm", "serve"]
             env = {"ASCEND_STORE_DIR": str(folder)}
             server = subprocess.Popen(

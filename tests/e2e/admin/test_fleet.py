@@ -1,4 +1,4 @@
-"""Five real nodes and a real Redis."""
+"""Test a fleet of five real nodes with a real Redis."""
 
 import asyncio
 import json
@@ -133,7 +133,7 @@ def test_changes_reach_a_node_that_was_down_and_one_that_joins_later(fleet):
     with fleet.engine("b", "old") as old:
         assert old.ask(257, saves=False) == 0  # from its first moment
     fleet.wait("b", "f")
-    eventually(lambda: fleet.nodes["b"].status()["pinned_bytes"])  # from its disk
+    eventually(lambda: fleet.nodes["b"].status()["pinned_bytes"])  # restored from the node's disk
     with fleet.engine("b", "old") as old, fleet.engine("f", "kept") as kept:
         assert (old.ask(257, saves=False), kept.ask(257)) == (0, 0)
         assert set(old.misses()) == {"not_stored"}
@@ -175,7 +175,7 @@ def test_an_invalidated_page_stays_gone_after_every_node_and_redis_have_restarte
         shutil.rmtree(fleet.folder / f"{name}-admin")  # as when a container is replaced
     fleet.redis.kill()
 
-    fleet.start("e")  # which never heard of it
+    fleet.start("e")  # This node never received the invalidation.
     with fleet.engine("e", "bad") as bad:
         assert (bad.ask(257, saves=False), bad.misses()) == (0, {"fleet_down": 256})
     fleet.start(*"abcd")
@@ -190,7 +190,7 @@ def test_an_invalidated_page_stays_gone_after_every_node_and_redis_have_restarte
 
 
 def test_the_first_node_to_rejoin_an_empty_redis_still_knows_the_other_nodes(running, monkeypatch):
-    """Or a change would seem to have reached the whole fleet."""
+    """Otherwise a change would seem to have reached the whole fleet."""
 
     async def listed():
         async with registry.connect(parse_url(f"{running.redis.url}/5")) as redis:

@@ -1,4 +1,4 @@
-"""Requests' hints, from the real scheduler to real nodes."""
+"""Test request hints from the real scheduler to real nodes."""
 
 import itertools
 from contextlib import ExitStack
@@ -18,7 +18,7 @@ ANSWER = [7] * 150
 
 @pytest.fixture(scope="module")
 def served(tmp_path_factory):
-    """A node for each policy. Only the one with the default policy allows keeps."""
+    """Provide a node for each eviction policy. Only the default policy's node allows keeps."""
     with ExitStack() as stack:
         both = {}
         for eviction, max_keep in (("learned", "1h"), ("lru", 0)):
@@ -28,11 +28,12 @@ def served(tmp_path_factory):
 
 
 def hinted(nodes, engine, tokens, *actions, text=1, output=(), **own):
-    """Gives the hit, once the node has heard the hint."""
+    """Send a request with these hints. Return its hit once the node has handled the hints."""
     actions = [(kind, "1.0", payload) for kind, payload in (*actions, ("ascend_store", own))]
     hint = engine.hints.parser.read(actions)
     hit = ask(nodes, engine, tokens, text=text, hint=hint, output=output)
-    ask(nodes, engine, 1, saves=False)  # a lookup is answered after all that was sent before it
+    # The node replies to a lookup only after handling all earlier messages.
+    ask(nodes, engine, 1, saves=False)
     return hit
 
 
@@ -60,7 +61,7 @@ def test_a_kept_turn_stays_with_its_answer_until_it_is_released(served, name):
 
 
 def test_a_keep_expires_has_a_quota_and_yields_to_the_operators_pin(nodes):
-    """Its own node: the shared one would learn from however many lookups this takes."""
+    """This test has its own node, since its lookups would train the shared node's policy."""
     nodes.serve("2MiB", max_keep="1h", metrics=0)
     before = scrape(nodes)
     with (

@@ -1,4 +1,4 @@
-"""A node on a host that reboots, deletes its files, fills its disks and runs out of memory."""
+"""Test a node on a host that reboots, deletes files, fills its disks and runs out of memory."""
 
 import http.client
 import os
@@ -29,7 +29,7 @@ KEYS = [bytes([number]) * 16 for number in range(1, 129)]
 
 @pytest.fixture
 def defaults(monkeypatch):
-    """Nodes with the default folders, in a temporary folder and a home of their own."""
+    """Provide nodes that use the default folders, with a private temporary folder and home."""
     with tempfile.TemporaryDirectory() as name:  # short, so that the admin socket's path fits
         root = Path(name)
         (root / "tmp").mkdir()
@@ -40,7 +40,7 @@ def defaults(monkeypatch):
 
 
 def delete(*paths):
-    """A running node may be restoring a folder's files while they are deleted."""
+    """Delete these paths, even if a running node restores their files meanwhile."""
     for path in paths:
         subprocess.run(["rm", "-rf", path], capture_output=True)
 
@@ -190,7 +190,8 @@ def test_a_file_system_that_the_disk_tier_has_filled_does_not_fail_a_rule_change
         inside = Path(f"/proc/{nodes.process.pid}/root{small}")
         assert 0 < len(list(inside.glob("disk/v1/*/*"))) < len(KEYS)
         fill = "cat /dev/zero > rest" if "size" in limit else "touch $(seq 40)"
-        subprocess.run(fill, shell=True, cwd=inside, capture_output=True)  # what the tier has left
+        # Fill the space that the disk tier has left.
+        subprocess.run(fill, shell=True, cwd=inside, capture_output=True)
         with client(nodes) as admin:
             admin.set_mode(pb.MODE_OFF)
         for place in ("state", "disk"):

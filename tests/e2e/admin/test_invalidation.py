@@ -1,4 +1,4 @@
-"""`invalidate` holds on every node or fails: real nodes, the real command and a real Redis."""
+"""`invalidate` takes effect on every node or fails. The nodes, command and Redis are real."""
 
 import signal
 from contextlib import ExitStack
@@ -18,7 +18,7 @@ MODEL, HIT = [ModelLayer()], 256
 
 
 class Site:
-    """Nodes that have one Redis as their backend, or as their fleet's."""
+    """A set of nodes that share one Redis, as their backend or for their fleet."""
 
     def __init__(self, folder, servers, stack):
         self.folder, self.servers, self._stack = folder, servers, stack
@@ -47,7 +47,7 @@ def site(tmp_path):
 
 
 def hit(node, saves=False):
-    """Ask from a new engine, which remembers no epoch."""
+    """Return the hit of a new engine, which remembers no epoch."""
     with Engine(MODEL, [node], name="m") as engine:
         num_tokens = engine.ask(HIT + 1, saves=saves)
     node.settled()

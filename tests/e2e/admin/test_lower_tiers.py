@@ -1,4 +1,4 @@
-"""Invalidation, age, events and probes below the memory: a real disk, and real Redis."""
+"""Test invalidation, maximum age, events and probes on a real disk and a real Redis."""
 
 import time
 from contextlib import closing
@@ -39,7 +39,10 @@ def serve(nodes, **settings):
 
 
 def hits(nodes, saves=False):
-    """Of new engines, which remember no epoch: one whose pages are invalidated, and a control."""
+    """Return the hits of two new engines: one whose pages are invalidated, and a control.
+
+    The engines are new so that they remember no epoch.
+    """
     with Engine(MODEL, [nodes], name="bad") as bad, Engine(MODEL, [nodes], name="good") as good:
         return [engine.ask(257, saves=saves) for engine in (bad, good)]
 

@@ -1,4 +1,4 @@
-"""A real node's HTTP port and its log."""
+"""Test a real node's HTTP port and its log."""
 
 import json
 import socket

@@ -1,4 +1,4 @@
-"""Explaining misses, with the real scheduler and workers on a real node. Each test has a model."""
+"""Test miss explanations with the real scheduler, workers and node. Each test has its own model."""
 
 import time
 
@@ -31,7 +31,7 @@ def api(node):
 
 @pytest.fixture
 def engine(node, request):
-    """Starts engines of the test's own model."""
+    """Provide a function that starts an engine with a model name unique to the test."""
     engines = []
 
     def start(model=DENSE, host=node, **options):
@@ -64,7 +64,7 @@ def fields(miss):
 
 
 def store(engine, num_tokens, text=1):
-    """Ranks end a lease over sockets of their own, and do not wait for the node."""
+    """Save a prompt and wait for the node, since ranks commit their leases asynchronously."""
     engine.ask(num_tokens, text)
     assert engine.save_failure is None
     engine.host.settled()

@@ -1,4 +1,4 @@
-"""Quotas, ages, events, listings, evictions and drains on a real node, with real engines."""
+"""Test quotas, maximum ages, events, page lists, evictions and drains on a real node."""
 
 from contextlib import closing
 

@@ -1,4 +1,4 @@
-"""Pins on real nodes, against floods of other prompts."""
+"""Test that pins on real nodes survive floods of other prompts."""
 
 import itertools
 
@@ -23,7 +23,7 @@ def shared(tmp_path_factory):
 
 
 def flood(nodes):
-    """Twice the memory."""
+    """Save other prompts that total twice the node's memory."""
     with Engine(DENSE, [nodes], name="flood") as engine:
         for _ in range(14):
             ask(nodes, engine, 640, text=next(_texts))

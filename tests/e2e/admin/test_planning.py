@@ -1,4 +1,4 @@
-"""Recording a real node, and its estimates."""
+"""Test trace recording and hit-rate estimates on a real node."""
 
 import gzip
 import json

@@ -1,4 +1,4 @@
-"""Locate and Prefetch on real nodes, checked against what engines then get, byte for byte."""
+"""Check Locate and Prefetch on real nodes against the bytes that engines then load."""
 
 import os
 import random
@@ -193,7 +193,10 @@ def test_one_node_queries_the_backend_for_a_whole_fleet(tmp_path):
             return sum(b.status()["latencies"].get("peek.backend", {}).get("counts", ()))
 
         def locate(node=""):
-            """With whether b asked the backend itself, as it does if a is slow to."""
+            """Return the locations, and whether node b queried the backend itself.
+
+            Node b does that if node a is slow.
+            """
             before, found = peeks(), client.locate(asked, node).locations
             return [(e.node, where(e), e.checkpoint_tier) for e in found], peeks() > before
 

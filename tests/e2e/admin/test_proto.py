@@ -1,4 +1,4 @@
-"""The API's contract, its generated code, and the oldest libraries that it must run on."""
+"""Test the admin API's proto, its generated code, and the oldest libraries that it supports."""
 
 import os
 import shutil

@@ -1,4 +1,4 @@
-"""The Python `Store` and `PromptCache` under an operator's hand."""
+"""Test how the Python `Store` and `PromptCache` respond to an operator's commands."""
 
 import torch
 

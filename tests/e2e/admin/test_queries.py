@@ -1,4 +1,4 @@
-"""The queries of the alerts and the dashboard, against what a real node exports."""
+"""Check the queries of the alerts and the dashboard against what a real node exports."""
 
 import re
 import urllib.request
@@ -30,7 +30,7 @@ PANELS = [
 
 @pytest.fixture(scope="module")
 def exported(tmp_path_factory):
-    """Each series' name and labels, from a node that has every tier and has served a hit."""
+    """Return each series' name and labels, from a node that has every tier and has served a hit."""
     folder = tmp_path_factory.mktemp("queries")
     with (
         RedisDriver.servers(folder, "127.0.0.1", 64 << 20) as redis,

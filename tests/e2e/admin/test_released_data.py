@@ -1,4 +1,4 @@
-"""All that release d5c8a24 stored opens whole. tests/samples/write_d5c8a24.py ran it."""
+"""All data stored by release d5c8a24 is still readable. See tests/samples/write_d5c8a24.py."""
 
 import base64
 import gzip
@@ -45,7 +45,7 @@ def check_pages(nodes):
 @pytest.mark.parametrize("has_rule_file", [True, False])
 def test_pages_on_disk_hit_unless_they_were_invalidated(nodes, tmp_path, has_rule_file):
     disk = shutil.copytree(SAMPLE / "disk", tmp_path / "disk")
-    if not has_rule_file:  # Then only the disk's epoch record tells of the invalidation.
+    if not has_rule_file:  # Then only the disk's epoch record shows the invalidation.
         (disk / "rules.v1").unlink()
     nodes.serve(disk=disk, disk_size="16MiB", tier_timeout=20)
     check_pages(nodes)
@@ -70,7 +70,7 @@ def test_a_rule_file_has_every_kind_of_rule(tmp_path):
     models = {model for profile in rules.namespaces.values() for model in profile.models}
     assert models == sample.MODELS.keys()
     pins = [rule for rule in rules if rule.name.startswith("pin/")]
-    assert sorted(bool(rule.pin.chains) for rule in pins) == [False, True]  # One was lifted.
+    assert sorted(bool(rule.pin.chains) for rule in pins) == [False, True]  # One pin was removed.
     for rule in pins:
         if rule.HasField("pin"):
             rule.pin.ClearField("chains")
@@ -93,7 +93,7 @@ def test_rules_are_carried_over_to_the_state_folder(nodes, tmp_path, place):
     nodes.serve()
     with client(nodes) as admin:
         listed = list(admin.list_rules())
-    # The sample's pin lapses a year after it was made.
+    # The sample's pin expires a year after it was made.
     assert listed == [r for r in LISTED if not 0 < r.expire_time.seconds < time.time()]
 
 

@@ -1,4 +1,4 @@
-"""What an engine that publishes KV events is told of its node's evictions."""
+"""Test the eviction notices that a node sends to an engine that publishes KV events."""
 
 from ascend_store.core.keys import HashChain
 from ascend_store.core.lookup import LookupRequest
@@ -19,7 +19,7 @@ def test_a_removal_is_published_only_once_the_page_has_left_both_memory_and_disk
         news, index.take_notifications = (
             index.take_notifications,
             Notifications,
-        )  # they are this test's to read
+        )  # so that this test can read them
         for text in range(24):
             engine.ask(513, text)
             nodes.settled()

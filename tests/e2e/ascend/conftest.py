@@ -1,3 +1,3 @@
-"""The fixtures of vLLM's tests, in an environment with real vllm-ascend over the NPU's stand-in."""
+"""Provide the vLLM tests' fixtures, for real vllm-ascend on a stand-in for the NPU."""
 
 from tests.e2e.vllm.conftest import model, start  # noqa: F401

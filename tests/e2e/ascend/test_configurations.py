@@ -1,4 +1,4 @@
-"""vllm-ascend's schedulers, parallel layouts and connector names, and what is refused there."""
+"""Test vllm-ascend's schedulers, parallel layouts, connector names and refused configurations."""
 
 import json
 import shutil
@@ -25,7 +25,7 @@ def with_options(**options):
 
 
 def test_pipeline_stages_give_the_right_tokens_and_share_with_tensor_ranks(start, node, model):
-    """With any connector, vllm-ascend 0.23 by itself has only the first token right."""
+    """With any connector, unpatched vllm-ascend 0.23 gets only the first token right."""
     stages = start("llama", pipeline_parallel_size=2, in_process=False)
     ranks = start("llama", tensor_parallel_size=2, in_process=False)
     oracle = Oracle(model("llama"))
@@ -38,7 +38,7 @@ def test_pipeline_stages_give_the_right_tokens_and_share_with_tensor_ranks(start
 
 
 def test_a_model_with_sliding_windows_hits(start, node):
-    """Not compared with Transformers, whose window is one token shorter than vllm-ascend's."""
+    """Transformers is no reference here: its window is one token shorter than vllm-ascend's."""
     engine = start("gemma3", dtype="bfloat16")
     engine.ask(prompt := tokens(520), max_tokens=1)
     own_hit = engine.ask(prompt, max_tokens=4)
@@ -84,7 +84,7 @@ def test_the_recompute_scheduler_hits_and_its_dropped_requests_leave_nothing_beh
 
 @pytest.fixture
 def build_config(model, nodes, tmp_path):
-    """As an engine does, long before it loads any weights."""
+    """Build vLLM's config as an engine does, before it loads any weights."""
 
     def build_config(name="llama", quantisation=None, role="kv_both", **arguments):
         folder = shutil.copytree(model(name), tmp_path / "model", dirs_exist_ok=True)

@@ -1,4 +1,4 @@
-"""The NPU's device path over the stand-in, whose streams run late. No NPU has run any of it."""
+"""Test NPU copies on the stand-in, whose streams run late. No real NPU has run these tests."""
 
 import os
 import re
@@ -39,7 +39,7 @@ class QwenRank:
         self.shards, self.keys = ShardMap(spec, [self.cache.layout]), os.urandom(1 << 16)
 
     def copy(self, block_ids, is_load):
-        """Save or load the first pages of one prompt, and return what the device was asked."""
+        """Save or load one prompt's first pages, and return the counts of device operations."""
         cut = self.shards.plan((1,), self.shards.layout_entry.layout if is_load else None)
         run = PageCopy(self.keys[: len(block_ids) * KEY_BYTES], b"", (list(block_ids),), cut)
         before = npu.side_stream_counts()

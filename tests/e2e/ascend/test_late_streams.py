@@ -1,4 +1,4 @@
-"""The stand-in's streams are late for exactly the bytes that a thread has not waited for."""
+"""The stand-in's streams delay exactly the writes that a thread has not waited for."""
 
 from concurrent.futures import ThreadPoolExecutor
 

@@ -1,7 +1,7 @@
-"""An MLA model and a Mamba hybrid on real vllm-ascend, in bfloat16 as users serve them.
+"""Test an MLA model and a Mamba hybrid on real vllm-ascend, in bfloat16 as users serve them.
 
-An engine is dear to start, so the tests of one model share a node and three engines. Each test
-has prompts of its own, and leaves the engines as it found them.
+Engines are slow to start, so the tests of one model share a node and three engines. Each test has
+its own prompts, and leaves the engines as it found them.
 """
 
 from contextlib import ExitStack, contextmanager
@@ -129,7 +129,7 @@ def test_a_pool_hit_equals_the_engines_own_hit(deployment):
 
 
 def test_wrong_pages_in_any_group_change_the_answer(deployment):
-    """The control for the other tests: the engine really computes with what the pool loads."""
+    """This is the control for the other tests: the engine really uses what the pool loads."""
     prompt = tokens(514, "control")
     compute_and_save(deployment.writer, prompt)
     for group in range(NUM_GROUPS[deployment.name]):
@@ -141,7 +141,7 @@ def test_wrong_pages_in_any_group_change_the_answer(deployment):
 
 
 def test_one_rank_reads_what_two_ranks_wrote(deployment):
-    # The prompt ends close behind the hit, since a convolution's state lasts for three tokens.
+    # The prompt ends just after the hit, since a convolution's state lasts for three tokens.
     prompt = tokens(513, "two ranks")
     assert deployment.tp2_engine.ask(prompt, max_tokens=1).cached == 0
     own_hit = deployment.tp2_engine.ask(prompt)
@@ -149,7 +149,7 @@ def test_one_rank_reads_what_two_ranks_wrote(deployment):
     assert own_hit.cached == 512
     assert deployment.tp2_engine.ask(prompt) == own_hit  # this time from the pool
 
-    # One rank adds up in another order than two, so its answer is not the same to the bit.
+    # One rank sums in a different order than two, so its answer is not bitwise equal.
     answer = deployment.reader.ask(prompt)
     assert answer.cached == 512
     assert deployment.error(prompt, answer) < ROUNDING
@@ -201,7 +201,7 @@ def test_a_failed_load_never_reaches_an_answer(deployment):
         assert outcome == ("length", cold.tokens)
         eventually(lambda n=failed_tokens: node.count("tokens_missed.copy_failed") == n)
 
-        # The engine serves on, and has kept none of the garbage in its own cache.
+        # The engine keeps serving, and has kept none of the garbage in its own cache.
         retry = reader.ask(prompt)
         assert retry.cached == 256
         assert deployment.error(prompt, retry) < ROUNDING

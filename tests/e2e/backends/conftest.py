@@ -7,5 +7,5 @@ pytest.register_assert_rewrite("ascend_store.backend.conformance")
 
 @pytest.fixture(scope="session", autouse=True)
 def only_loopback():
-    """Some of these libraries listen on every address, whatever they are told."""
+    """Leave only the loopback interface, since some of these libraries listen on every address."""
     need_only_loopback()

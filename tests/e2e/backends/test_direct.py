@@ -1,4 +1,4 @@
-"""Direct transfer to real Mooncake, from bare ranks and from real vLLM engines."""
+"""Test direct transfer to real Mooncake, from bare ranks and from real vLLM engines."""
 
 import signal
 import subprocess
@@ -28,7 +28,7 @@ def servers(tmp_path):
 
 @pytest.fixture
 def node(nodes, servers):
-    """With this protocol its client is Mooncake's `rpc_only`, which runs without an NPU."""
+    """Provide a node whose client is Mooncake's `rpc_only`, which runs without an NPU."""
     nodes.serve(backend=f"{servers.url}?protocol=ascend")
     nodes.settled()
     return nodes
@@ -91,7 +91,7 @@ def test_gets_from_a_stopped_owner_retire_their_staging(node, servers):
 
 
 def test_a_client_in_an_engine_contributes_a_segment_and_leaves_the_process_unchanged(tmp_path):
-    """Over TCP, with the calls that the protocol ascend makes."""
+    """This runs over TCP, with the calls that the `ascend` protocol makes."""
     code = """if True:
         import mmap, os, signal, sys, time
         from ascend_store.backend import Result, Threads

@@ -1,4 +1,4 @@
-"""Prefill hands over to decode on another host, through a real Redis."""
+"""Test P/D transfer between two hosts, through a real Redis."""
 
 from concurrent.futures import ThreadPoolExecutor
 
@@ -42,7 +42,7 @@ def test_a_mamba_model_transfers_from_tp_2_to_tp_1_and_its_next_turn_hits_in_rev
 
         producer = engine(0, "kv_producer", tensor_parallel_size=2, in_process=False)
         consumer = engine(1, "kv_consumer")
-        prompt = tokens(514)  # close behind the hit, where a wrong state shows
+        prompt = tokens(514)  # The prompt ends just after the hit, where a wrong state shows.
         _, logprobs, _ = own_hit(producer, prompt, 512)
 
         hold_back(producer, 0, folder)
@@ -75,7 +75,7 @@ def running(hosts, folder):
 
 @pytest.fixture
 def stand_ins(running, folder, monkeypatch):
-    """Starts a prefill engine on the first host's node, and a decode engine on the second's."""
+    """Provide a function that starts a prefill engine and a decode engine on two hosts."""
     for name, value in ENVIRONMENT.items():
         monkeypatch.setenv(name, value)
     from tests.support.vllm.stand_in import StandIn

@@ -1,4 +1,4 @@
-"""Each backend's real servers on an IPv6 address. No backend's library is imported here."""
+"""Test each backend's real servers on an IPv6 address. No backend's library is imported here."""
 
 import tempfile
 from contextlib import closing
@@ -17,7 +17,7 @@ from tests.support.nodes import eventually
 
 @pytest.fixture
 def folder(monkeypatch):
-    """Not `tmp_path`, which is too long for the name of Yuanrong's unix socket."""
+    """Provide a short folder, since `tmp_path` is too long for Yuanrong's unix socket."""
     with tempfile.TemporaryDirectory() as name:
         monkeypatch.setenv("DATASYSTEM_CLIENT_LOG_DIR", name)
         yield Path(name)

@@ -1,4 +1,4 @@
-"""Memcache's real MetaService and library where they run without an Ascend driver, else a fake."""
+"""Test Memcache's real MetaService and library, and a fake where they need an Ascend driver."""
 
 import inspect
 import os
@@ -46,7 +46,7 @@ def host() -> str:
 
 @pytest.fixture
 def servers(tmp_path, host) -> Iterator[Servers]:
-    """The MetaService locks one file for the whole machine, so it is shown another."""
+    """Start the MetaService with a private lock file, since it locks one for the whole machine."""
     servers = MemcacheDriver.servers(tmp_path, host, 64 * MiB)
     lock = "/tmp/mmc_meta_service.lock"
     script = f'touch lock; test -e {lock} || touch {lock}; mount --bind lock {lock} && exec "$@"'
@@ -58,7 +58,7 @@ def servers(tmp_path, host) -> Iterator[Servers]:
 
 
 def python(code: str, *arguments: str) -> subprocess.CompletedProcess[str]:
-    """For what starts the library's client, which takes over the process's signals."""
+    """Run code in a subprocess, since the library's client takes over the process's signals."""
     command = [sys.executable, "-c", code, *arguments]
     return subprocess.run(command, capture_output=True, text=True, timeout=60, check=False)
 
@@ -127,7 +127,7 @@ class TestRealMetaService:
         assert "ock.mmc.log_levle (did you mean ock.mmc.log_level?)" in ended.stderr
 
     def test_a_client_in_an_engine_keeps_the_engines_signal_handlers(self, servers):
-        """The library takes them before it finds that there is no driver."""
+        """The library installs its signal handlers before it finds that there is no driver."""
         code = """if True:
             import signal, sys, ascend_store_memcache as m
             from ascend_store.backend import Threads
@@ -185,7 +185,7 @@ class TestRealMetaService:
 
 
 class TestRealSignatures:
-    """The fake takes no call that it does not declare, so this holds the backend's calls too."""
+    """The fake accepts only the calls that it declares, so this checks the backend's too."""
 
     @pytest.fixture
     def real(self):
@@ -294,7 +294,7 @@ class TestFakeDataPath(DataConformance):
     def test_a_failed_copy_is_an_error_and_not_a_miss(
         self, client, monkeypatch, code, results: list[Result]
     ):
-        """Older versions give -1 for a miss too."""
+        """Older versions of the library return -1 both for a failed copy and for a miss."""
         values = new_values(8, 8)
         expect(client.put(values[:1]), OK)
         monkeypatch.setattr(client.backend._store, "batch_get_into_layers", lambda *_: [code] * 2)

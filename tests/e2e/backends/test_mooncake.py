@@ -1,4 +1,4 @@
-"""Mooncake's real master, owner and library."""
+"""Test Mooncake's real master, segment owner and library."""
 
 import os
 import shutil
@@ -62,7 +62,8 @@ class TestMooncake(Conformance):
     @classmethod
     def make_servers(cls, folder):
         servers = super().make_servers(folder)
-        servers.members[0].command.append("--default_kv_lease_ttl=2s")  # a full store waits it out
+        # A full store waits for this lease TTL before it evicts.
+        servers.members[0].command.append("--default_kv_lease_ttl=2s")
         return servers
 
 
@@ -89,7 +90,7 @@ def stack():
 
 @pytest.fixture
 def servers(tmp_path, stack):
-    """Not yet started."""
+    """Provide Mooncake's servers, not yet started."""
     servers = MooncakeDriver.servers(tmp_path, HOST, 64 * MiB)
     stack.callback(servers.kill)
     return servers
@@ -200,7 +201,7 @@ def test_a_put_that_the_master_refuses_is_no_outage_and_names_the_cause(servers,
 
 
 def test_a_value_that_fails_the_librarys_own_checksum_is_corrupt(servers, monkeypatch):
-    """As a failure it would never be removed, and each get of it would retire memory."""
+    """Reported as a failure, the value would never be removed and each get would retire memory."""
     monkeypatch.setenv("MOONCAKE_STORE_CHECKSUM", "1")
     servers.start()
     ended = subprocess.run(
@@ -296,7 +297,7 @@ def test_values_that_the_master_keeps_only_as_files_can_be_read(
 
 
 def test_a_client_that_prefers_its_own_segment_puts_there(servers, stack):
-    """Over TCP, with the calls that the protocol ascend makes."""
+    """This runs over TCP, with the calls that the `ascend` protocol makes."""
     servers.start()
     driver = MooncakeDriver(servers.url, {})
     driver.config = replace(driver.config, preferred_segment=True)

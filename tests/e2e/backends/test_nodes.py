@@ -1,4 +1,4 @@
-"""Real nodes on two hosts, over each real backend, and what befalls it."""
+"""Test real nodes on two hosts over each real backend, including backend faults."""
 
 import json
 import os
@@ -56,7 +56,7 @@ def clients(shared):
 
 @pytest.fixture(scope="module")
 def direct(shared, hosts):
-    """On the second host. It lives through every fault, as an engine would."""
+    """Provide a direct rank on the second host. Like an engine, it outlives every fault."""
     with Apart(shared.nodes[1], hosts[1].prefix, transfer_timeout=5) as client:
         yield client
 

@@ -1,7 +1,7 @@
-"""vllm-ascend's documented prefill/decode set-up, on real vLLM.
+"""Test vllm-ascend's documented prefill/decode set-up on real vLLM.
 
 vLLM's MooncakeConnector, over TCP, stands in for vllm-ascend's MooncakeConnectorV1. It listens on
-every address, so this runs where there is only loopback.
+every address, so these tests run where there is only loopback.
 """
 
 import re
@@ -58,7 +58,7 @@ def documented(role, nodes, **store_keys):
 
 
 def hand_over():
-    """The `kv_transfer_params` that a proxy gives the two sides."""
+    """Return the `kv_transfer_params` that a proxy gives the prefill and decode sides."""
     both = {"transfer_id": uuid.uuid4().hex}
     remote = {"remote_engine_id": "kv_producer", "remote_bootstrap_addr": BOOTSTRAP}
     return both | {"do_remote_decode": True}, both | remote | {"do_remote_prefill": True}

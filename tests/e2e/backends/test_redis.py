@@ -1,4 +1,4 @@
-"""Against real servers: Redis, Valkey, a cluster of three, passwords and TLS."""
+"""Test the Redis backend on real servers: Redis, Valkey, a cluster of three, passwords and TLS."""
 
 import os
 import socket
@@ -53,7 +53,7 @@ class Suite(suite.Conformance):
 
 
 class TestValkey(Suite):
-    """The driver's own servers."""
+    """Run the conformance suite on the servers that the driver itself starts."""
 
     def test_the_server_under_test_is_valkey(self, servers):
         assert "valkey_version" in admin(servers.members[0]).info()
@@ -66,7 +66,7 @@ class TestRedis(Suite):
         return Servers(folder, f"redis://{where(member)}", [member])
 
     def test_the_server_under_test_is_redis(self, servers):
-        """Valkey installs a redis-server too."""
+        """This needs checking, since Valkey also installs a `redis-server`."""
         assert "valkey_version" not in admin(servers.members[0]).info()
 
     def test_exists_counts_as_a_use(self, servers, client):
@@ -99,7 +99,7 @@ class TestRedis(Suite):
         assert peak_bytes < MiB
 
     def test_the_timeout_is_for_each_4_mib_of_a_value(self, client, monkeypatch):
-        """As a node's deadline is. Python times a `sendall` as a whole."""
+        """The timeout scales like a node's deadline, though Python times `sendall` as a whole."""
         sizes, sendall = [], socket.socket.sendall
 
         def record(sock, data):
@@ -293,7 +293,7 @@ def test_a_server_that_echoes_the_password_in_its_error_is_not_quoted(start, con
 
 
 def certificate(folder, name):
-    """Self-signed, and for 127.0.0.1 alone."""
+    """Create a self-signed certificate that is valid only for 127.0.0.1."""
     files = folder / f"{name}.crt", folder / f"{name}.key"
     command = "openssl req -x509 -nodes -newkey ec -pkeyopt ec_paramgen_curve:prime256v1"
     names = ["-subj", f"/CN={name}", "-addext", f"subjectAltName=IP:{HOST}"]

@@ -1,4 +1,4 @@
-"""The pool's own eviction, on real servers that it shares with another application."""
+"""Test the pool's own eviction on real Redis servers that it shares with another application."""
 
 import subprocess
 import sys
@@ -45,7 +45,10 @@ while True:
 
 
 class Neighbour:
-    """Another application. Half of its keys have a TTL, and its keys are the least used."""
+    """Another application on the server.
+
+    Its keys are the least recently used, and half have a TTL.
+    """
 
     def __init__(self, members):
         self.servers = [admin(member) for member in members]

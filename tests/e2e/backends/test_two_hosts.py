@@ -1,4 +1,4 @@
-"""Real vLLM engines on two hosts, each with its node, and a real backend between them."""
+"""Test real vLLM engines on two hosts, each with its own node, that share a real backend."""
 
 import json
 import os
@@ -93,7 +93,8 @@ def test_every_request_finishes_correctly_through_backend_faults(start, hosts, f
     hurried = connector(folder / "pool2", **PATIENT | {"lookup_timeout": 1})
     writer, reader = start(model, hosts[0]), start(model, hosts[1], hurried)
     prompts = (tokens(1000, seed) for seed in range(1000))
-    assert reader.ask(next(prompts)).cached == 0  # before its node and its backend
+    # The engine serves before its node and its backend have started.
+    assert reader.ask(next(prompts)).cached == 0
 
     with cluster("redis", hosts, folder) as running:
         node = running.nodes[1]
@@ -129,7 +130,7 @@ def test_every_request_finishes_correctly_through_backend_faults(start, hosts, f
         outages = (node.count(f"tokens_missed.backend_{how}") for how in ("down", "late"))
         assert sum(outages) >= 3 * 768
 
-        # Present at the lookup, and gone at the load.
+        # The pages are present at the lookup, and gone at the load.
         reader.call(flush_before_loads, running.servers.url)
         assert hit() == 0
         eventually(lambda: node.count("tokens_missed.evicted") == 768)
@@ -148,7 +149,7 @@ def flush_before_loads(llm, url):
 
 
 def test_a_burst_larger_than_the_memory_hits_until_the_link_is_slow(start, hosts, folder):
-    """A prompt's KV is 32 MiB, and a node has 16."""
+    """A prompt's KV is 32 MiB, and a node has 16 MiB."""
     model = models.save(folder / "model", "llama", **WIDE)
     writer, reader = (start(model, host, kv_cache_memory_bytes=256 << 20) for host in hosts)
     prompts = [tokens(1025, seed) for seed in range(6)]
@@ -161,7 +162,7 @@ def test_a_burst_larger_than_the_memory_hits_until_the_link_is_slow(start, hosts
         assert [answer.tokens for answer in answers] == [answer.tokens for answer in own_hits]
 
         reader.forget()
-        reader.ask(tokens(1025, 10))  # from which it knows how fast it computes
+        reader.ask(tokens(1025, 10))  # This lets the engine measure its prefill rate.
         running.settled()
         with hosts[1].throttled(2_000_000):
             for prompt, own_hit in zip(prompts, own_hits, strict=True):
@@ -178,7 +179,7 @@ def test_a_burst_larger_than_the_memory_hits_until_the_link_is_slow(start, hosts
 
 
 def test_a_vllm_ascend_config_works_with_only_the_module_path_added(start, hosts, folder):
-    """No node is served, and the store's only memory is what the engines' hosts lend."""
+    """There is no served node, and the engines' hosts contribute all of the store's memory."""
     from ascend_store_mooncake import MooncakeDriver
 
     master = MooncakeDriver.servers(folder, network.SWITCH, 0)

@@ -1,4 +1,4 @@
-"""`ascend-store backend up`, through the real command. No backend's library is imported here."""
+"""Test the real `ascend-store backend up` command. No backend's library is imported here."""
 
 import os
 import select
@@ -53,7 +53,7 @@ class Up:
         self.servers = [os.pidfd_open(int(child)) for child in children]
 
     def finish(self):
-        """Its exit status and its errors, once its servers have ended too."""
+        """Wait for the command and its servers to exit. Return its exit status and stderr."""
         _, errors = self.process.communicate(timeout=60)
         for server in self.servers:
             assert select.select([server], [], [], 60)[0], "a server is still running"

@@ -1,4 +1,4 @@
-"""Two real Yuanrong workers that form a cluster."""
+"""Test the Yuanrong backend on a cluster of two real workers."""
 
 import tempfile
 import time
@@ -129,7 +129,7 @@ class TestYuanrong(Conformance):
                 client.exists(hot)
                 time.sleep(0.01)
 
-        # The worker's clock tells hot from cold only once its hand has been round.
+        # The worker's CLOCK eviction separates hot keys from cold ones only after one full sweep.
         fill(self.memory_bytes, [])
         hot, cold = new_values(*[MiB] * 8), new_values(*[MiB] * 8)
         expect(client.put(hot + cold), OK)

@@ -11,7 +11,7 @@ _NEW_NETWORK = 0x40000000
 
 @pytest.fixture(scope="package")
 def network():
-    """This thread, and all that it starts, have a network that leads nowhere."""
+    """Give this thread, and every process that it starts, an isolated network."""
     if os.geteuid():
         pytest.skip("needs root, to run Pods under their own user ids")
     libc = ctypes.CDLL(None, use_errno=True)

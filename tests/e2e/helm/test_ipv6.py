@@ -1,4 +1,4 @@
-"""The chart in a cluster that has only IPv6."""
+"""Test the chart in a cluster that has only IPv6."""
 
 import pytest
 

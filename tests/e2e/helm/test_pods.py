@@ -1,4 +1,4 @@
-"""The chart's Pods, taken from the API server and run."""
+"""Run the chart's Pods, as the API server stores them."""
 
 import json
 import os
@@ -37,7 +37,7 @@ BARE = {"bare": {"replicas": 2, "pod": {"spec": {"containers": [container()]}}}}
 
 
 def bare(pod, verb, seed="0"):
-    """Why it failed, or nothing."""
+    """Run a minimal engine in the Pod. Return its stderr if it failed, and otherwise 0."""
     done = pod.main.exec("python", "-m", "tests.support.helm.engine", verb, seed)
     return done.returncode and done.stderr
 
@@ -69,7 +69,7 @@ def wait_for_fleet(*nodes):
 
 
 def helm_test(kubelet, namespace, release):
-    """Gives the log of its Pod."""
+    """Run the chart's test Pod, and return its log."""
     cluster = kubelet.cluster
     with ThreadPoolExecutor() as threads:
         helm = threads.submit(cluster.run, "helm", "test", "-n", namespace, release)
@@ -90,7 +90,7 @@ def of_each_process(container, name):
 
 
 def own_memory_bytes(container):
-    """Of all its processes, without the pool."""
+    """Return the memory that the container's processes use, not counting the pool."""
     text = of_each_process(container, "status")
     return 1024 * sum(map(int, re.findall(r"(?:RssAnon|VmPTE):\s+(\d+)", text)))
 
@@ -171,7 +171,7 @@ def test_vllm_joins_as_the_chart_notes_describe_and_hits_across_an_upgrade(
     wait_for_fleet(node)
     wait_for_tier(node, "disk")
     wait(lambda: complete(4)[0] == 896)  # the engine has attached
-    # Each is asked once, so a hit is from the old node.
+    # Each prompt is sent only once, so any hit comes from the old node.
     replies = [complete(n) for n in range(4)]
     pairs = [(new, old) for new, old in zip(replies, hits, strict=True) if new[0] == 896]
     assert pairs and all(new == old for new, old in pairs)
@@ -216,7 +216,7 @@ def test_two_hosts_share_through_the_charts_backend(cluster, kubelet, backend):
 
 
 def test_releases_with_the_same_name_stay_isolated_on_one_host(cluster, kubelet):
-    """Only an engine with the pool's group gets in, and it needs to write nowhere."""
+    """Only an engine in the pool's group can connect, and it needs no write access."""
     namespaces = [cluster.namespace(name) for name in ("one", "two")]
     for namespace in namespaces:
         cluster.helm("install", namespace, "pool", values={"engines": BARE, "node": SMALL})
@@ -258,7 +258,10 @@ def test_releases_with_the_same_name_stay_isolated_on_one_host(cluster, kubelet)
 
 
 def leave_old_folders(host, namespace, owner):
-    """What release d5c8a24 left on a host, whose rules switch the pool off. Gives its `pool`."""
+    """Create the host folders that release d5c8a24 left, with rules that switch the pool off.
+
+    Return the `pool` folder.
+    """
     folder = host / "var/tmp"
     for level in ("ascend-store", namespace, "pool"):
         folder = (
@@ -271,7 +274,7 @@ def leave_old_folders(host, namespace, owner):
 
 
 def listen_as_stranger(folder):
-    """As one of the host's own users, to whom the test's folders above this one are closed."""
+    """Listen in the folder as an untrusted host user, who cannot enter its parent folders."""
     descriptor, listener = os.open(folder, os.O_PATH), socket.socket(socket.AF_UNIX)
     try:
         with acting_as(STRANGER):
@@ -315,7 +318,7 @@ def test_the_hosts_folders_are_private_and_take_over_only_genuine_rules(cluster,
 def test_an_open_host_path_is_locked_down_and_an_untrusted_listener_in_it_is_refused(
     cluster, kubelet, tmp_path
 ):
-    """As after `helm upgrade --reuse-values`, which keeps the earlier host path."""
+    """This is the state after `helm upgrade --reuse-values`, which keeps the earlier host path."""
     namespace = cluster.namespace("open")
     values = {"hostPath": "/var/tmp", "node": SMALL, "fleet": {"type": "none"}, "engines": BARE}
     cluster.helm("install", namespace, "pool", values=values)
@@ -339,7 +342,7 @@ def test_sidecars_share_pages_under_restricted_pod_security_with_user_supplied_s
     cluster, kubelet, tmp_path
 ):
     namespace = cluster.namespace("run-sidecar", "restricted")
-    # A Redis that is already running: another release's.
+    # Another release provides a Redis that is already running.
     shared = {"password": {"secret": "own", "key": "redis"}}
     cluster.create("Secret", "own", namespace, stringData={"redis": PASSWORD, "a.b": "me: t0ken\n"})
     other = {"mode": "sidecar", "backend": shared | {"type": "redis"}, "fleet": {"type": "none"}}
@@ -355,7 +358,7 @@ def test_sidecars_share_pages_under_restricted_pod_security_with_user_supplied_s
     secrets = [secret["metadata"]["name"] for secret in cluster.items(namespace, "secrets")]
     assert "ascend-store-generated" not in secrets
 
-    # What cert-manager would do.
+    # Do what cert-manager would do.
     (wanted,) = cluster.items(namespace, "certificates", "apis/cert-manager.io/v1")
     cert, key = make_certificate(tmp_path, *(f"DNS:{name}" for name in wanted["spec"]["dnsNames"]))
     files = {"tls.crt": cert.read_text(), "ca.crt": cert.read_text(), "tls.key": key.read_text()}

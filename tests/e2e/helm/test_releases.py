@@ -1,4 +1,7 @@
-"""Releases, as a real API server with Pod Security takes them. Helm succeeds whatever it says."""
+"""Test Helm releases against a real API server with Pod Security.
+
+Helm succeeds even when Pod Security objects.
+"""
 
 import json
 import re
@@ -31,7 +34,10 @@ def node_spec(cluster, values):
 
 
 def check_restricted(cluster, namespace, pod):
-    """But for its host paths and the container that claims them, by the API server's judgement."""
+    """Check with the API server that the Pod meets the `restricted` Pod Security level.
+
+    Its host paths and the container that claims them are exempt.
+    """
     spec = json.loads(json.dumps(pod["spec"]))
     for each in spec.get("initContainers", []):
         if each["name"] == "claim-folders":
@@ -67,7 +73,10 @@ def test_a_release_installs_upgrades_rolls_back_and_uninstalls(cluster, restrict
         cluster.run("helm", "-n", namespace, *arguments)
 
     def wait_for_tag(tag):
-        """A rolling update ends Pods that are not ready, so it gets on with no kubelet."""
+        """Wait for a rolling update.
+
+        It needs no kubelet, since it replaces Pods that are not ready.
+        """
 
         def images():
             return [node_of(pod["spec"])["image"] for pod in cluster.pods(namespace, "node")]
@@ -225,7 +234,7 @@ def test_a_given_variable_replaces_the_charts_own(cluster):
             each for each in pod["spec"]["containers"][0]["env"] if each["name"] in names
         ] == given
     order = list(variables(node_of(cluster.pods(namespace, "node")[0]["spec"])))
-    # A kubelet fills in only those that come earlier.
+    # A kubelet expands only the variables that are defined earlier.
     assert order.index("HOST_IP") < order.index("POD_IP") < order.index("ASCEND_STORE_BACKEND")
 
 

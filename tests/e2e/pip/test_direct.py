@@ -1,4 +1,4 @@
-"""Direct transfer beside a real node, to a backend from another package at its worst."""
+"""Test direct transfer beside a real node, with a misbehaving third-party backend."""
 
 import ctypes
 import threading
@@ -45,7 +45,7 @@ def store(tmp_path, monkeypatch):
 
 @pytest.fixture
 def node(nodes, store):
-    """Its client of the store crashes if it is asked to move data."""
+    """Provide a node whose backend client crashes if it is asked to move data."""
     nodes.serve(backend=f"unruly+device://{store}")
     nodes.settled()
     return nodes
@@ -62,7 +62,7 @@ def stored(client, keys):
 
 
 class DirectEngine(Engine):
-    """It is given a backend that is bound to the device, and is not told how to transfer."""
+    """An engine with a device-bound backend and no `transfer` setting."""
 
     def __init__(self, model, hosts, store, **sizes):
         given = {"backend": f"unruly+device://{store}", "staging_memory": "8MiB"}
@@ -189,7 +189,7 @@ def test_pages_are_fetched_while_earlier_ones_are_copied_on_threads_with_the_dev
         with client.memory.read(PageRun(b"".join(keys), b"", client.shape), [0]) as lease:
             eventually(lambda: len(fills) > len(lease.addresses))
         eventually(lambda: rank(node)["leased_bytes"])
-        eventually(lambda: not rank(node)["leased_bytes"])  # though that load was given up
+        eventually(lambda: not rank(node)["leased_bytes"])  # although that load was abandoned
         assert client.load(keys) is None
     assert all(0 <= at - start < size and thread in client.device.threads for at, thread in fills)
     assert not client.device.pinned
@@ -241,7 +241,7 @@ def test_a_library_that_never_writes_late_retires_nothing(node, store, monkeypat
 
 
 def test_any_number_of_failed_gets_leaves_enough_staging_memory_for_hits(node, store, monkeypatch):
-    """Each failure spoils more than a tenth of the staging, and is followed by a late write."""
+    """Each failure retires over a tenth of the staging buffer, and is followed by a late write."""
     late_writes = []
     monkeypatch.setattr(Unruly, "_scribble", lambda _, items: late_writes.extend(items))
     with Direct(node, size_bytes=120 << 10, staging_memory="1MiB") as client:

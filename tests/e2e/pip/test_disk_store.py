@@ -1,4 +1,4 @@
-"""The disk tier's store under conformance, real kills, real small file systems and many files."""
+"""Test the disk tier's store: conformance, real kills, small file systems and many files."""
 
 import itertools
 import os
@@ -30,7 +30,10 @@ class TestDisk(DataConformance):
 
     @pytest.fixture
     def backend(self, request, tmp_path):
-        """Mounted with `discard`, a disk can take a millisecond to delete each of 10,000 files."""
+        """Provide a disk backend, in /dev/shm for the test with a huge batch.
+
+        A disk mounted with `discard` can take a millisecond to delete each of 10,000 files.
+        """
         parent = "/dev/shm" if "huge_batch" in request.node.name else tmp_path
         with (
             tempfile.TemporaryDirectory(dir=parent) as folder,
@@ -64,7 +67,7 @@ def churn(disk):
 
 
 def churn_in_forks(folder):
-    """Forks, to spare each round the imports."""
+    """Run each round of writes in a fork, so that no round repeats the imports."""
     while sys.stdin.readline():
         if not (pid := os.fork()):
             disk = scanned(DiskBackend(folder, 4 * MiB))

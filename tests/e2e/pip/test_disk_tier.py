@@ -1,4 +1,4 @@
-"""The disk tier, through a real node."""
+"""Test the disk tier through a real node."""
 
 import os
 import random
@@ -155,7 +155,7 @@ def test_sigterm_writes_the_most_valuable_pages_that_the_disk_lacks(nodes, serve
     assert nodes.process.wait(30) == 0
 
     serve(memory="16MiB", disk_size="4MiB")
-    client.save(chain("new", 32))  # and they are the last to go
+    client.save(chain("new", 32))  # These are the last pages to be evicted.
     nodes.settled()
     assert client.tiers(chains[0] + chains[2]) == "2" * 16 + "0" * 16
 
@@ -230,7 +230,7 @@ def sample_store(nodes, folder):
 
 
 def test_the_sample_of_format_1_opens_and_a_newer_format_is_left_alone(nodes, folder):
-    """A whole page, a short one and a checkpoint, as the first release stored them."""
+    """The sample has a whole page, a short page and a checkpoint from the first release."""
     shutil.copytree(SAMPLE / "v1", folder / "v1")
     newer = folder / "v2" / "00" / "as2-page"
     newer.parent.mkdir(parents=True)

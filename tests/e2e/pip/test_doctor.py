@@ -1,4 +1,4 @@
-"""`ascend-store doctor`, on the CPU and on a fake NPU."""
+"""Test `ascend-store doctor` on the CPU and on a fake NPU."""
 
 import json
 import re
@@ -28,7 +28,7 @@ def run(*arguments, **options):
 
 def test_the_device_is_checked_on_a_node_that_is_gone_afterwards(tmp_path_factory, monkeypatch):
     monkeypatch.setenv("TMPDIR", str(folder := tmp_path_factory.mktemp("d")))
-    monkeypatch.setenv("ASCEND_STORE_BACKEND", "redis://127.0.0.1:1")  # not the check's concern
+    monkeypatch.setenv("ASCEND_STORE_BACKEND", "redis://127.0.0.1:1")  # The check must ignore this.
     result = run("--device", "--size", "8MiB")
     assert result.returncode == 0, result.stderr
     assert re.search(r"Round trip +exact: 8 MiB", result.stdout)
@@ -61,7 +61,7 @@ def test_a_bad_size_is_named(size):
         ("raise SystemExit('why')", "failed"),
     ],
 )
-def test_a_check_that_crashes_or_hangs_is_reported_as_failed(monkeypatch, child, error):
+def test_a_device_check_that_crashes_or_hangs_raises_an_error(monkeypatch, child, error):
     monkeypatch.setattr(command, "_CHECK", ("-c", child))
     monkeypatch.setattr(command, "_TIMEOUT_S", 0.2 if error == "hung" else 60)
     with pytest.raises(StoreError, match=error):

@@ -1,4 +1,4 @@
-"""Eviction in a real node."""
+"""Test eviction in a real node."""
 
 import pytest
 
@@ -11,7 +11,7 @@ from tests.support.traces.replays import replay_on
 
 @pytest.mark.parametrize("setting", [{}, {"eviction": "lru"}], ids=["default", "lru"])
 def test_a_nodes_hit_ratio_matches_the_simulator(nodes, setting):
-    """A loop that is longer than the memory, where LRU never hits."""
+    """The traffic is a loop that is longer than the memory, so LRU never hits."""
     requests = traffic.trace(traffic.loop(count=40, length=10), 300)
     nodes.serve(memory="1MiB", **setting)
     simulated = replay(requests, 256 * PAGE, EVICTIONS[setting.get("eviction", "learned")])

@@ -1,4 +1,4 @@
-"""A model's own code counts, wherever it comes from, and its path does not."""
+"""A model's fingerprint covers its own code, wherever that comes from, but not its path."""
 
 import importlib
 import json
@@ -64,7 +64,7 @@ def test_the_fingerprint_covers_a_processor_that_auto_map_takes_from_another_rep
 
 @pytest.fixture
 def plugin(tmp_path, monkeypatch):
-    """Installs and imports a package with a model class, as a plugin of an engine's would be."""
+    """Provide a function that installs and imports a plugin package with a model class."""
 
     def forget():
         for name in [name for name in sys.modules if name.startswith("our_plugin")]:

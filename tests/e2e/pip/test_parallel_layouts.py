@@ -1,4 +1,4 @@
-"""Engines of different TP and PP sizes on real nodes. `Engine.ask` checks every byte it loads."""
+"""Test engines of different TP and PP sizes on real nodes. `Engine.ask` checks each loaded byte."""
 
 import random
 
@@ -18,7 +18,7 @@ PAGE_BYTES = 4 * 8 * 128 * 16
 
 
 def random_model(rng):
-    """Gives it with the TP sizes that it can have."""
+    """Return a random model, and the TP sizes that it supports."""
     heads = rng.choice([16, 16, 12, 15])
     sizes = [size for size in range(1, 17) if heads % size == 0]
     totals = [n for n in sizes if all(max(n, size) % min(n, size) == 0 for size in sizes)]
@@ -35,7 +35,7 @@ def test_any_layout_reads_what_any_others_wrote(nodes):
     for seed in range(12):
         rng = random.Random(seed)
         (model, sizes), hit = random_model(rng), 0
-        for num_tokens in (150, 300, 400, 400):  # each goes on from all those before
+        for num_tokens in (150, 300, 400, 400):  # Each prompt extends the earlier ones.
             tp = rng.choice(sizes)
             pp = rng.randint(1, min(len(model), 32 // tp))
             group_size = rng.choice([1, 2, 99])
@@ -93,8 +93,9 @@ def test_what_ranks_replicate_is_stored_once_and_fetched_once(nodes, tmp_path, h
 
 
 def test_churn_with_8_ranks_leaves_only_whole_pages_on_disk(nodes, tmp_path):
-    """Memory may hold an unfinished page until the next sweep: see
-    `tests/ut/node/memory/test_memory_tier.py`.
+    """Only the disk is checked: memory may hold an unfinished page until the next sweep.
+
+    See tests/ut/node/memory/test_memory_tier.py.
     """
     nodes.serve("1MiB", disk=tmp_path / "disk", disk_size="3MiB")
     with Engine(DENSE, [nodes], 8) as first, Engine(DENSE, [nodes], 4, 2) as second:
@@ -142,7 +143,7 @@ def test_an_engine_across_hosts_loads_what_one_of_them_holds_in_another_layout(
             host.settled()
         with Engine(model, [nodes], pp=2) as first, Engine(model, [other], tp=2) as second:
             first.ask(257)
-            # As when both get the prompt at once.
+            # Simulate both engines receiving the prompt at the same time.
             monkeypatch.setattr(second.index, "poll_lookup", lambda *_: LookupResult())
             assert second.ask(257) == 0
         nodes.settled(), other.settled()

@@ -1,4 +1,4 @@
-"""`ascend-store simulate`, and its sizes against the caches of real models."""
+"""Test `ascend-store simulate`, and check its sizes against the caches of real models."""
 
 import json
 import sys

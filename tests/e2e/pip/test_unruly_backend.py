@@ -1,4 +1,4 @@
-"""A backend from another package, at its worst, under a real node."""
+"""Test a real node with a misbehaving third-party backend."""
 
 import os
 import socket
@@ -54,7 +54,7 @@ def test_a_get_that_writes_late_harms_no_other_page(nodes, tmp_path, how, reason
 
 @pytest.fixture
 def url(tmp_path, monkeypatch):
-    """Of a backend that this process and its children can find."""
+    """Return the URL of a backend that this process and its children can import."""
     monkeypatch.setenv("PYTHONPATH", install(tmp_path)["PYTHONPATH"])
     monkeypatch.syspath_prepend(tmp_path)
     return f"unruly://{tmp_path}"

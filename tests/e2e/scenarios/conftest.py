@@ -1,6 +1,6 @@
-"""Engines with production's settings, for whichever vLLM and platform this environment has.
+"""Provide engines with production settings, for whichever vLLM and platform are installed.
 
-Engines are dear to start, so the tests of one file share a node and a pair of them for each
+Engines are slow to start, so the tests of one file share a node, and a pair of engines for each
 executor. docs/internals/testing.md lists the settings in which the CPU platform differs from
 production.
 """
@@ -30,12 +30,12 @@ _seeds = itertools.count()
 
 
 def new_prompt(length):
-    """One that no test has used."""
+    """Return a prompt that no test has used."""
     return tokens(length, seed=f"scenario {next(_seeds)}")
 
 
 def error_of(oracle, prompt, answer):
-    """How far the answer is from the one that Transformers gives with no cache at all."""
+    """Return how far the answer is from the one that Transformers gives with no cache at all."""
     (error,) = oracle.errors(prompt + answer.tokens, [(len(prompt), answer.logprobs)])
     return error
 

@@ -18,7 +18,7 @@ def on_workers(engine, function, *args):
 
 
 def spoil_next_load(worker, how):
-    """The next load brings zeros, or fails after all its blocks but one."""
+    """Make the next load write zeros, or fail after all its blocks but one."""
     device = device_class()
 
     def spoilt(self, route, block_ids, stored, load=device.load):
@@ -33,7 +33,7 @@ def spoil_next_load(worker, how):
 
 
 def delay_next_save(worker):
-    """It then still holds its blocks when its request has ended, as a large model's save does."""
+    """Delay the next save, so that it outlasts its request as a large model's save does."""
     device = device_class()
 
     def late(self, *args, save=device.save):

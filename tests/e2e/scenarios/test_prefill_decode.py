@@ -1,4 +1,4 @@
-"""A producer hands a request over to a consumer, through the pool."""
+"""Test P/D transfer from a producer to a consumer through the pool."""
 
 from concurrent.futures import ThreadPoolExecutor
 

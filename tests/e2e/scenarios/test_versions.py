@@ -1,4 +1,4 @@
-"""The installed vLLM, and the same taken for a release that nobody has tested."""
+"""Test the version checks on the installed vLLM, also when it poses as an untested release."""
 
 import ast
 import re
@@ -27,7 +27,7 @@ NOT_IN_THE_TABLE |= {"_disable_preemption", "get_draft_model", "is_kv_producer",
 
 @pytest.fixture
 def build_config(model, nodes):
-    """As an engine does, long before it loads any weights."""
+    """Build vLLM's config as an engine does, before it loads any weights."""
 
     def build_config():
         versions._lacks.cache_clear()
@@ -90,8 +90,9 @@ def test_an_incompatible_optional_ability_is_turned_off_with_one_log_line(
 
 
 def test_the_table_has_every_name_of_vllms_that_the_adapter_uses():
-    """That is every name which the adapter imports from vLLM or reads as an attribute,
-    unless this package or one of its libraries has a name like it.
+    """The patch table has every name that the adapter imports from vLLM or reads as an attribute.
+
+    Names that this package or one of its libraries also defines are not checked.
     """
     import argparse
     import collections

@@ -10,7 +10,7 @@ import_on_cpu()
 
 @pytest.fixture(scope="session", autouse=True)
 def only_loopback():
-    """SGLang listens on every address, and a part of it that fails signals whoever adopted it."""
+    """Isolate SGLang, which listens on every address and signals its parent on a failure."""
     need_only_loopback()
 
 
@@ -25,7 +25,7 @@ def model(tmp_path_factory):
 
 @pytest.fixture
 def start(model, tmp_path):
-    """Starts a server on a tiny model's name or a folder. It is not up yet."""
+    """Provide a function that starts a server on a tiny model or a folder, without waiting."""
     servers = []
 
     def start(name, *options, **env):

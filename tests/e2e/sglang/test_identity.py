@@ -1,4 +1,4 @@
-"""What counts in an SGLang server's namespace, and which requests its keys cannot vouch for."""
+"""Test what an SGLang server's namespace covers, and which requests its keys cannot identify."""
 
 from array import array
 from types import SimpleNamespace
@@ -55,7 +55,7 @@ def image(pixel, **fields):
 
 
 def test_sglang_names_an_image_by_its_content_whatever_hash_a_client_gives():
-    """The adapter rests on this, so a release that changes it must fail here."""
+    """The integration relies on this, so a release that changes it must fail here."""
     one, other = (image(pixel, hash=1, pad_value=1_000_001) for pixel in (0.0, 1.0))
     assert one.cache_key != other.cache_key and one.pad_value != other.pad_value
 

@@ -1,4 +1,4 @@
-"""What happens on a release of SGLang that the pool has not been tested on."""
+"""Test what happens on a release of SGLang that the pool has not been tested on."""
 
 import json
 from types import SimpleNamespace

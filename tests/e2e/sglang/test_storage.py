@@ -1,4 +1,4 @@
-"""Real SGLang servers with the pool behind their hierarchical cache."""
+"""Test real SGLang servers with the pool behind their hierarchical cache."""
 
 import json
 import os
@@ -53,7 +53,7 @@ def busy(server, prompt):
 
 
 class TestDense:
-    """One server with TP 1 and one with TP 2, on two copies of a checkpoint."""
+    """Test one server with TP 1 and one with TP 2, on two copies of the same weight files."""
 
     @pytest.fixture(scope="class")
     @classmethod
@@ -187,7 +187,8 @@ class TestDense:
             assert cached(rig.two.generate(computed, max_tokens=1)) == 0
             assert cached(rig.two.generate(computed, max_tokens=1)) == 96
 
-            # The server still shares what comes after, in both directions and by tokens.
+            # The server still shares later requests, in both directions, and they are found by
+            # tokens.
             prompt = pb.Prompt(model="tiny", token_ids=computed)
             eventually(lambda: rig.client.locate(prompt).locations, PATIENCE_S)
             settled(rig.nodes)
@@ -272,7 +273,7 @@ class TestDense:
         update(rig.one, 1)
         assert is_same(fill(rig.one, prompt), new)
 
-        # Nothing is saved that rests on the KV which an update without a flush leaves behind.
+        # An update without a flush leaves stale KV behind. Nothing computed from it is saved.
         longer = prompt + tokens(100, seed=8)
         update(rig.two, 0)
         expected = fill(rig.two, longer)
@@ -365,7 +366,7 @@ def test_a_server_outlives_its_nodes(nodes, start):
 
 
 def test_the_hicache_example_runs(nodes, model, tmp_path):
-    """With spawned processes and the embedded node, as a user has them."""
+    """Run the example as a user would, with spawned processes and an embedded node."""
     folder = with_letters(model("llama"), tmp_path / "model")
     example = Path(__file__).parents[3] / "examples" / "sglang_hicache.py"
     command = [sys.executable, example, "--model", folder, "--port", str(spare_port())]

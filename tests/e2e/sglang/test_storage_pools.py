@@ -1,4 +1,4 @@
-"""The storage backend between SGLang's real host pools and a real node."""
+"""Test the storage backend between SGLang's real host pools and a real node."""
 
 from contextlib import ExitStack
 from functools import partial
@@ -49,7 +49,7 @@ def latent(layout="page_first", device=None):
         PAGE, PAGE, torch.bfloat16, 32, 8, 3, "cpu", False
     )
     info = host_pools.buffer_info(device)
-    if layout == "page_first_kv_split":  # as an NPU has its cache
+    if layout == "page_first_kv_split":  # This is the layout of an NPU's cache.
         k, v = (torch.zeros(3, 2, PAGE, 1, width, dtype=info.dtype) for width in (32, 8))
         no_indexer = {"index_k": None, "index_scales": None, "index_layer_indices": ()}
         split = MLASplitBuffers(k=k, v=v, k_width=32, v_width=8, index_width=0, **no_indexer)
@@ -64,7 +64,7 @@ def states(layout="page_first", **more):
 
 
 def sparse(layout="page_first"):
-    """The two host pools of sparse attention: the latent KV, and the indexer's keys."""
+    """Return the two host pools of sparse attention: the latent KV, and the indexer's keys."""
     with get_parallel().override(attn_dcp_size=1):
         device = memory_pool.DSATokenToKVPool(
             64, 64, 32, torch.bfloat16, 8, 3, "cpu", 128, False, kv_cache_dim=40
@@ -84,7 +84,7 @@ def sparse(layout="page_first"):
 
 
 def buffers(pool):
-    """Each of its tensors as bytes, with the pages in dimension 0. From the layouts' own shapes."""
+    """Return the pool's tensors as bytes, pages first, using each layout's own shape."""
     if isinstance(pool, mamba.MambaPoolHost):
         tensors = [pool.temporal_buffer, *pool.conv_buffer]
     elif isinstance(pool, dsa.DSAIndexerPoolHost):
@@ -263,7 +263,7 @@ def test_mla_is_stored_once_and_the_state_beside_it_for_each_rank(node, attach, 
 
 
 def test_an_mla_pool_that_differs_between_ranks_is_stored_for_each(node, attach):
-    """That is so when the pool also holds the heads of a drafter."""
+    """An MLA pool differs between ranks when it also holds the heads of a drafter."""
     sources = [scrambled(latent()) for _ in range(2)]
     attach_rank = partial(attach, is_mla=True, rank_replicated=False)
     for rank, source in enumerate(sources):

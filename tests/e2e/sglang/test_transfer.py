@@ -1,4 +1,4 @@
-"""Real prefill and decode servers, which hand over through the pool."""
+"""Test P/D transfer through the pool between real SGLang servers."""
 
 import json
 import os
@@ -48,7 +48,7 @@ def wait_in_queue(server, queue):
 
 
 class Site:
-    """Two nodes over Redis. A prefill server and a decode server use one, and `far` the other."""
+    """Two nodes that share a Redis. A prefill and a decode server use one, and `far` the other."""
 
     def __init__(self, stack, folder, llama):
         self.redis = stack.enter_context(
@@ -82,7 +82,7 @@ class Site:
 
 
 class TestOneSite:
-    """The last tests end its servers."""
+    """These tests share one site. The last ones kill its servers."""
 
     @pytest.fixture(scope="class")
     @classmethod
@@ -203,7 +203,7 @@ class TestOneSite:
 def test_other_caches_and_tp_sizes_transfer_the_right_bytes(
     start, node, tmp_path, name, prefill_tp, decode_tp
 ):
-    """The first request is handed over while the prefill server still hashes its checkpoint."""
+    """The first transfer runs while the prefill server is still hashing its weight files."""
 
     def server(*given, **more):
         return start(name, *given, *(STATES if name == "mamba" else ()), **on(node), **more)
@@ -253,7 +253,7 @@ def test_decode_saves_no_kv_that_is_fake_or_outdated(start, node, model):
     pair.generate(prompt)
     assert num_stored(prompt, caching) == 192
 
-    # The prefill server has no storage backend, and hears of an invalidation from decode alone.
+    # The prefill server has no storage backend, so it learns of an invalidation only from decode.
     with admin.client(node) as client:
         client.invalidate(model=str(model("llama")))
     assert cached(pair.start(prompt)[0].result()) == 192
@@ -281,7 +281,7 @@ def test_what_is_not_supported_stops_the_server_by_name(start, node):
 
 
 def test_the_prefill_decode_example_runs(nodes, model, tmp_path):
-    """With spawned processes and the embedded node, as a user has them."""
+    """Run the example as a user would, with spawned processes and an embedded node."""
     example = Path(__file__).parents[3] / "examples" / "sglang_prefill_decode.py"
     command = [sys.executable, example, "--model", with_letters(model("llama"), tmp_path / "model")]
     command += ["--ports", spare_port(), spare_port(), "--bootstrap-port", spare_port()]

@@ -1,6 +1,6 @@
-"""A hand-over must not touch blocks that a forward pass in flight is still writing.
+"""A P/D transfer must not touch blocks that a forward pass in flight is still writing.
 
-A CPU has no streams, so here an event stands for a forward pass that ends when the test says so.
+A CPU has no streams, so an event stands in for a forward pass, and the test decides when it ends.
 """
 
 import threading
@@ -17,7 +17,7 @@ from tests.support.sglang.transfer_ranks import LONG_S, SOURCE, TARGET, Rank, Si
 
 
 class ForwardPass:
-    """The event behind a forward pass, whose writes land only once someone waits for it."""
+    """The event recorded after a forward pass. Its writes happen only once the event is awaited."""
 
     def __init__(self, write):
         self._write, self._lock = write, threading.Lock()

@@ -11,11 +11,12 @@ from tests.support.vllm.engine import ENVIRONMENT, ON_GPU, Engine, connector
 
 os.environ.update(ENVIRONMENT)
 
-# Engines that start beside each other can keep a node from the cores for long.
+# Engines that start at the same time can starve a node of CPU for a long time.
 PATIENT = {"lookup_timeout": 10, "transfer_timeout": 10, "memory": "128MiB"}
 ARGUMENTS = {
-    "granite": {"max_num_batched_tokens": 128},  # vLLM's CPU Mamba2 takes a block at a time
-    "deepseek": {"max_num_batched_tokens": 4096},  # and its MLA no chunks at all
+    "granite": {"max_num_batched_tokens": 128},  # vLLM's CPU Mamba2 handles one block at a time.
+    # vLLM's CPU MLA does not support chunked prefill.
+    "deepseek": {"max_num_batched_tokens": 4096},
 }
 
 
@@ -35,7 +36,10 @@ def model(tmp_path_factory):
 
 @pytest.fixture
 def start(model, nodes, tmp_path):
-    """Starts an engine on a tiny model's name or a folder, by default with the test's pool."""
+    """Provide a function that starts an engine on a tiny model's name or a folder.
+
+    By default the engine uses the test's pool.
+    """
     engines = []
 
     def start(name, transfer="pool", role="kv_both", settings=None, **arguments):
@@ -56,7 +60,7 @@ def start(model, nodes, tmp_path):
 
 @pytest.fixture
 def stand_in(model, nodes):
-    """Starts vLLM's real scheduler over stand-in workers, with the test's pool."""
+    """Provide a function that starts vLLM's scheduler on stand-in workers and the test's pool."""
     from tests.support.vllm.stand_in import StandIn
 
     engines = []
@@ -73,7 +77,7 @@ def stand_in(model, nodes):
 
 @pytest.fixture
 def gate():
-    """Holds back the copies of one stand-in worker until it is opened."""
+    """Provide a function that blocks a stand-in worker's copies until the returned event is set."""
     gates = []
 
     def gate(worker, direction):
@@ -95,7 +99,7 @@ def gate():
 
 @pytest.fixture
 def said():
-    """What the package has logged in this process."""
+    """Provide a function that returns what the package has logged in this process."""
     stream = io.StringIO()
     logger, handler = logging.getLogger("ascend_store"), logging.StreamHandler(stream)
     logger.addHandler(handler)

@@ -1,4 +1,4 @@
-"""Text and messages, rendered by a real `vllm serve` for the real command."""
+"""Test the real command on text and chat messages that a real `vllm serve` tokenises."""
 
 import json
 
@@ -26,7 +26,7 @@ TOOLS = [{"type": "function", "function": {"name": "look_up", "description": "Fi
 
 
 def save_chat_model(folder):
-    """A token is a byte."""
+    """Save a chat model whose tokenizer maps each byte to one token."""
     models.save(folder, "llama")
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     tokenizer = Tokenizer(BPE({letter: i for i, letter in enumerate(alphabet)}, []))
@@ -59,7 +59,10 @@ def test_prompts_are_located_pinned_and_invalidated_by_an_offline_hub_name(
         cli = Cli(node.dir, ASCEND_STORE_ENGINE_URL=url, VLLM_API_KEY=KEY)
 
         def post(path, body):
-            """Gives the hit that it leaves, once that is stored. No two of them share a page."""
+            """Send a request, wait until it is stored, and return the hit that a repeat would get.
+
+            No two requests of this test share a page.
+            """
             before = node.status()["pages"]
             data = json.dumps({"model": HUB_NAME, "max_tokens": 1} | body).encode()
             reply = vllm.fetch(f"/v1/{path}", data, {"Authorization": f"Bearer {KEY}"})

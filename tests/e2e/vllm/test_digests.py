@@ -28,7 +28,10 @@ from tests.support.vllm.stand_in import StandInExecutor, StandInWorker, full, ma
 
 @pytest.fixture
 def hold(monkeypatch):
-    """Holds back a function that hashes until the event is set. No request waits for it."""
+    """Provide a function that blocks a hashing function until the returned event is set.
+
+    No request waits for the blocked function.
+    """
     events = []
 
     def hold(module, name):
@@ -45,7 +48,7 @@ def hold(monkeypatch):
 
 
 def settle(engine):
-    """Let the engine take its digests, as it does when idle."""
+    """Let the engine compute its digests, as it does when idle."""
     side = engine.scheduler.connector._scheduler
     eventually(lambda: side.on_idle() or side.namespaces.namespace())
     return engine
@@ -120,7 +123,7 @@ def test_nothing_is_shared_between_an_unknown_call_and_its_check(
 
 
 def test_a_call_during_the_first_digest_blocks_no_request(stand_in, node, monkeypatch):
-    """The engine can then no longer vouch for its checkpoint, and is named by its live weights."""
+    """After such a call the engine cannot trust its weight files, so its live weights name it."""
     stand_in([full()]).ask(tokens(300))
     chunks, is_slow = live_weights._chunks, threading.Event()
 
@@ -200,7 +203,7 @@ def test_explain_names_the_code_that_differs(
 ):
     for number in (1, 2):
         install(monkeypatch, tmp_path, number)
-        # Naming the weights does not vouch for the code.
+        # Setting `weights_id` does not exempt the model's code from the namespace.
         engine = stand_in([full()], {"weights_id": "ours"})
         assert engine.ask(tokens(513), request_id=f"r{number}").cached == 0
     miss = first_miss(node, "r2")

@@ -1,4 +1,4 @@
-"""Each reason for a miss, brought about under real vLLM, and read with the CLI and with grpcurl.
+"""Cause each miss reason under real vLLM, and read it with the command line and with grpcurl.
 
 The two engines are shared, and each test has a node of its own.
 """
@@ -32,7 +32,7 @@ _numbers = itertools.count(1000)
 
 
 class Served:
-    """`vllm serve`, whose requests go by the id in its response. A page is 32 KiB."""
+    """A `vllm serve` whose requests are identified by the id in the response. A page is 32 KiB."""
 
     def __init__(self, server):
         self._server = server
@@ -80,7 +80,7 @@ class Pool:
             engine.forget()
 
     def store(self, engine, prompt):
-        """Leaves it in the pool, and not in the engine."""
+        """Store the prompt in the pool, and clear it from the engine's own cache."""
         request = pb.Prompt(request_id=engine.ask(prompt))
         eventually(lambda: self.api.locate(request).locations[0].hit_tokens == len(prompt) - 1, 60)
         engine.forget()
@@ -90,7 +90,7 @@ class Pool:
         eventually(lambda: self.api.evict(tenant="default") and not self.nodes.status()["pages"])
 
     def explain(self, request_id):
-        """The command and grpcurl must agree. Gives the misses."""
+        """Return the request's misses, and check that the command and grpcurl agree on them."""
         self.wait_for_report(request_id)
         (told,) = self.cli.json("explain", "--request", request_id)["explanations"]
         address, method = self.nodes.status()["admin_address"], f"{admin.SERVICE}/Explain"
@@ -115,7 +115,7 @@ class Pool:
 
 
 class SlowLink(socketserver.ThreadingTCPServer):
-    """A relay to a server, whose answers it passes on at `bytes_per_s`."""
+    """A proxy to a server that forwards the server's replies at `bytes_per_s`."""
 
     daemon_threads, bytes_per_s = True, float("inf")
 
@@ -186,7 +186,7 @@ def backend(tmp_path):
 
 
 def shards(store):
-    """The names of pages' values. A directory's are smaller."""
+    """Return the Redis keys of shards, which are larger than a layout directory's values."""
     return [name for name in store.scan_iter(_type="string") if store.strlen(name) > 32 * KiB]
 
 
@@ -278,7 +278,11 @@ def test_explain_reports_a_load_declined_as_too_slow(pool, served, backend):
         link.bytes_per_s = 400 * KiB
 
         def is_declined():
-            """A first load shows the link's speed, and a busy host computes slowly too."""
+            """Slow the link further, and return the request's id if its load is declined.
+
+            This takes several tries: a first load measures the link, and a busy host also prefills
+            slowly.
+            """
             link.bytes_per_s = max(link.bytes_per_s / 2, 20 * KiB)
             served.forget()
             pool.empty_the_memory()
@@ -291,7 +295,7 @@ def test_explain_reports_a_load_declined_as_too_slow(pool, served, backend):
 def test_another_hash_seed_is_suspected_for_a_request_and_proven_for_tokens(
     stand_in, node, monkeypatch
 ):
-    """vLLM's seed is the process's, so the first engine is done before the second starts."""
+    """vLLM's hash seed is per process, so the first engine finishes before the second starts."""
     monkeypatch.setenv("PYTHONHASHSEED", "1")
     stand_in([full()]).ask(tokens(513))
     eventually(lambda: node.status()["pages"] == 4)

@@ -1,4 +1,4 @@
-"""The real engine, with a pool that fails."""
+"""Test the real engine with a pool that fails."""
 
 import psutil
 import pytest
@@ -85,7 +85,7 @@ def test_requests_are_preempted_and_come_back_through_the_pool(start, node, name
 
 
 def kill_node_before_the_load(llm, pid):
-    """The scheduler has its hit by the time a worker is handed the job."""
+    """Kill the node when a worker is given a load, by which time the scheduler has its hit."""
     from ascend_store.worker.worker import Worker
 
     def submit(self, jobs, cache, submit=Worker.submit):

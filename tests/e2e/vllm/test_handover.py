@@ -1,4 +1,4 @@
-"""Prefill hands over to decode through one node: the example, real engines, and stand-ins."""
+"""Test P/D transfer through one node, with the example, real engines and stand-ins."""
 
 import os
 import re

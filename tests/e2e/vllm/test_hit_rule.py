@@ -1,4 +1,4 @@
-"""Our rule for a hit, against vLLM's own cache managers given the same blocks."""
+"""Compare our hit rule with vLLM's own cache managers, given the same blocks."""
 
 import random
 
@@ -65,9 +65,9 @@ def test_the_hit_rule_agrees_with_vllms_cache_managers():
             g.kind is Kind.CHUNKED and (g.block_size != spec.alignment or g.span % g.block_size)
             for g in spec.groups
         ):
-            continue  # vLLM refuses these
+            continue  # vLLM refuses these configurations.
         blocks = [stored_blocks(spec, presence, group) for group in spec.groups]
-        # vLLM sees blocks, so to it neighbouring checkpoints add up to one more between them.
+        # vLLM sees blocks, so two neighbouring checkpoints can imply another one between them.
         whole = bytes(
             all(
                 group.kind is Kind.FULL

@@ -15,7 +15,10 @@ HYBRIDS = ["gemma3", "qwen3next", "granite"]
 
 
 def assert_close(answer, expected):
-    """For an engine with no hit of its own to compare with. Sums in bf16 vary by order."""
+    """Compare approximately, for an engine with no local hit to compare with exactly.
+
+    Sums in bf16 depend on their order.
+    """
     assert answer.tokens == expected.tokens
     assert answer.logprobs == pytest.approx(expected.logprobs, abs=0.05)
 
@@ -31,7 +34,7 @@ if ON_GPU:  # the CPU has no such cache
         writer, prompt = start("llama"), tokens(1000)
         writer.ask(prompt)
         own_hit = writer.ask(prompt)
-        # Only now, since it sizes its cache by the memory that it finds free.
+        # Start the reader last, since it sizes its cache by the memory that it finds free.
         reader = start("llama", kv_cache_memory_bytes=None)
         assert reader.call(
             lambda llm: llm.llm_engine.vllm_config.cache_config.enable_extensible_kv_cache

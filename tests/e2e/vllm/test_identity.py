@@ -1,4 +1,4 @@
-"""What must never share pages, and what must."""
+"""Test which engines and requests must share pages, and which must never."""
 
 import json
 import shutil
@@ -78,7 +78,7 @@ def test_only_requests_with_the_same_salt_share_pages(start, node):
 
 
 def test_only_prompts_with_the_same_embeddings_share_pages(stand_in, node):
-    """On stand-in workers, since the CPU build takes no embeddings."""
+    """This uses stand-in workers, since vLLM's CPU build accepts no embeddings."""
     writer, reader = stand_in([full()]), stand_in([full()])
     for embeds in torch.randn(2, 300, 128):
         assert writer.ask(tokens(300), prompt_embeds=embeds).cached == 0

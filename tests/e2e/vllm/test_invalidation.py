@@ -28,7 +28,7 @@ def side_of(engine):
 
 
 def restart(node):
-    """The new node knows the engine's namespace before the engine has connected to it."""
+    """Restart the node so that it knows the engine's namespace before the engine reconnects."""
     with client(node) as admin:
         eventually(lambda: list(admin.list_namespaces()))
         admin.set_mode(pb.MODE_ON)  # a change returns only once all rules are in their file
@@ -36,7 +36,7 @@ def restart(node):
 
 
 def bypass_the_pool(engine):
-    """Later requests make no lookup, so no answer can tell the engine of an invalidation."""
+    """Make later requests skip the lookup, so that no reply tells the engine of an invalidation."""
     side_of(engine).namespaces.scope_for = lambda request: None
 
 
@@ -150,7 +150,7 @@ def test_routers_get_removal_events_for_the_invalidated_blocks(stand_in, node):
 
 
 class Claiming(Sibling):
-    """It claims the first block of every prompt."""
+    """A sibling connector that claims a hit on the first block of every prompt."""
 
     def get_num_new_matched_tokens(self, request, num_computed_tokens):
         return (0 if num_computed_tokens else 16), False

@@ -1,4 +1,4 @@
-"""Each KV layout of vLLM's GPU runner, as vLLM itself builds it, copied between TP sizes."""
+"""Copy each KV layout of vLLM's GPU runner, as vLLM itself builds it, between TP sizes."""
 
 import copy
 
@@ -28,7 +28,10 @@ def config(model):
 
 
 def open_ranks(config, size, layout, dtype, kernel_block_size):
-    """Each rank's heads, its tensors as [layers][blocks, heads, tokens, bytes], and its cache."""
+    """Return each rank's heads, its cache, and its tensors.
+
+    The tensors have the shape [layers][blocks, heads, tokens, bytes].
+    """
     held = max(1, HEADS // size)
     spec = interface.AttentionSpec(block_size=32, num_kv_heads=held, head_size=8, dtype=dtype)
     strides = interface.compute_layout_strides(spec, BLOCKS, len(LAYERS), layout)
@@ -99,7 +102,7 @@ def test_every_rank_gets_its_own_heads(config, layout, kernel_block_size, dtype)
 def test_an_extensible_cache_is_truncated_to_its_committed_blocks(
     layout, kernel_block_size, num_reserved
 ):
-    """Twice as many reserved blocks would otherwise pass for two kernel blocks to each."""
+    """Otherwise twice as many reserved blocks would look like two kernel blocks for each block."""
     spec = interface.AttentionSpec(
         block_size=32, num_kv_heads=HEADS, head_size=8, dtype=torch.bfloat16
     )

@@ -59,7 +59,7 @@ def test_data_parallel_replicas_share(nodes, model, tmp_path):
 def test_context_parallel_engines_share_if_their_settings_are_equal(
     stand_in, node, groups, context
 ):
-    """The CPU has no kernels for either kind, so the workers are stand-ins."""
+    """The CPU has no kernels for context parallelism, so the workers are stand-ins."""
     writer, reader = (stand_in(groups, ranks=4, **context) for _ in range(2))
     assert [engine.ask(tokens(650)).cached for engine in (writer, reader)] == [0, 640]
     assert stand_in(groups, ranks=4).ask(tokens(650)).cached == 0

@@ -1,4 +1,4 @@
-"""Real conversations under vLLM: what a node hit, what it estimated, and what its trace gives."""
+"""Compare a node's hits, its estimates and its trace, on real conversations under vLLM."""
 
 import json
 import random

@@ -1,4 +1,4 @@
-"""vLLM's real scheduler, with stand-in workers that check every byte of KV that they read."""
+"""Test vLLM's real scheduler with stand-in workers that check every byte of KV that they read."""
 
 import random
 from functools import partial
@@ -57,7 +57,7 @@ def finish(node, *engines):
 
 
 def lookups_are_answered(node):
-    """The node takes these first. A request whose answer is late would be overtaken."""
+    """Wait until the node has replied to all lookups, since a late request would be overtaken."""
     node.status()
 
 
@@ -99,7 +99,7 @@ def test_a_drafters_layers_are_stored(stand_in, node, model, overlap, others):
     writer, reader = stand_in(groups, **options), stand_in(groups, **options)
     turn = writer.ask(prompt := tokens(641), 100)
     assert reader.ask(prompt).cached == 640
-    # The drafter's KV for the last block rests on the token after it.
+    # The drafter's KV for the last block depends on the token after it.
     reader.reset_prefix_cache()
     assert reader.ask([*prompt[:640], 5, 6]).cached <= 624
     assert reader.ask([*turn.all_token_ids, 5]).cached == 736
@@ -164,7 +164,8 @@ def test_an_unknown_kind_of_group_is_refused_by_name(stand_in, node):
 @each_model
 @each_overlap
 def test_many_requests_load_and_save_while_blocks_are_short(stand_in, nodes, groups, overlap):
-    nodes.serve(memory="1MiB", eviction="lru")  # so that pages also go between lookup and load
+    # So that pages are also evicted between lookup and load.
+    nodes.serve(memory="1MiB", eviction="lru")
     blocks = 55 * len(groups)
     engines = [stand_in(groups, overlap=overlap, ranks=2, num_blocks=blocks) for _ in range(2)]
     chance, texts, requests = random.Random(1), [tokens(150)], []
@@ -277,7 +278,7 @@ def test_a_failed_load_does_not_block_the_loads_behind_it(stand_in, node, gate):
 
     device.load = load
     opened = gate(reader.workers[0], "load")
-    # A load takes three blocks, and to recompute takes more than the other loads leave.
+    # A load takes three blocks, and recomputing takes more blocks than the other loads leave.
     requests = [reader.add(prompt) for prompt in prompts]
     lookups_are_answered(node)
     reader.turn()
@@ -330,7 +331,8 @@ def test_a_page_without_one_ranks_shard_is_a_miss(stand_in, node):
     device.save = save
     writer.ask(tokens(1000))
     assert reader.ask(tokens(1000)).cached == 256
-    assert stand_in([full()], ranks=2).ask(tokens(1000)).cached == 992  # the reader mended it
+    # The reader saved the missing shard.
+    assert stand_in([full()], ranks=2).ask(tokens(1000)).cached == 992
 
 
 @pytest.mark.parametrize("when", ["looked up", "waiting", "loading", "saving"])
@@ -369,7 +371,7 @@ def test_a_page_evicted_after_its_lookup_is_recomputed(stand_in, nodes):
     reader.scheduler.connector.get_num_new_matched_tokens(request, 0)
     store = reader.scheduler.connector._scheduler.store
     now = store._clock()
-    store._clock = lambda: now  # so that the answer does not grow old
+    store._clock = lambda: now  # so that the lookup result does not expire
     for seed in range(1, 12):
         writer.ask(tokens(3500, seed))
     reader.run()
@@ -431,7 +433,7 @@ def test_max_offload_tokens_caps_what_a_request_saves(stand_in, node, name):
 
 @each_overlap
 def test_loaded_requests_do_not_wait_for_each_others_blocks(stand_in, node, overlap):
-    """Each load takes 14 of the 39 blocks, and either's first step would take 12 more."""
+    """Each load takes 14 of the 39 blocks, and either request's first step would take 12 more."""
     groups = [*(window(256, 128) for _ in range(3)), full(128)]
     options = {"num_blocks": 40, "max_model_len": 1536, "overlap": overlap}
     writer, reader = stand_in(groups, **options), stand_in(groups, **options)

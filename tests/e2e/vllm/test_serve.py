@@ -1,4 +1,4 @@
-"""The README's line, as a user would run it."""
+"""Run the README's command line as a user would."""
 
 import json
 import os
@@ -18,7 +18,7 @@ from tests.support.vllm.engine import DEFAULTS
 from tests.support.vllm.server import Server
 
 LINE = '{"kv_connector": "AscendPoolConnector", "kv_role": "kv_both"}'
-# As in a container with Docker's default /dev/shm.
+# This mimics a container with Docker's default /dev/shm.
 SMALL_SHM = ["unshare", "--map-root-user", "--mount", "sh", "-c"]
 SMALL_SHM += ['mount -t tmpfs -o size=64m tmpfs /dev/shm && exec "$@"', "sh"]
 
@@ -51,7 +51,7 @@ def test_the_embedded_node_needs_no_room_in_dev_shm(start, nodes, model):
         "vllm.LLM(**json.loads(sys.argv[1])).generate({'prompt_token_ids': tokens(1000)})"
     )
     arguments = DEFAULTS | {"model": model("llama"), "kv_transfer_config": json.loads(LINE)}
-    # In one process, since vLLM's own queues between several do not fit there.
+    # Use one process, since vLLM's own inter-process queues do not fit in that /dev/shm.
     env = os.environ | {"ASCEND_STORE_DIR": str(nodes.dir), "VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
     command = [*SMALL_SHM, sys.executable, "-c", program, json.dumps(arguments)]
     subprocess.run(command, env=env, cwd=Path(__file__).parents[3], check=True)

@@ -1,4 +1,4 @@
-"""What an operator sees of an engine and does to it, and what its KV events tell a router."""
+"""Test how an operator observes and controls an engine, and the KV events that routers get."""
 
 import itertools
 from types import SimpleNamespace
@@ -73,12 +73,12 @@ def test_an_index_rebuilt_from_the_events_agrees_with_lookup(stand_in, node):
 
     with subscription as router, client(node) as admin:
         eventually(lambda: engine.ask(tokens(17, next(seeds)), 1) and router.listen().num_batches)
-        # It saves only the pages that its output touches, which leaves a gap before them.
+        # The engine saves only the pages that its output touches, which leaves a gap before them.
         prompt = list(engine.ask(prompt[:400], 150).all_token_ids)
         agree(prompt, range(24, 34), range(30, 34))
         assert located(admin, "tiny", prompt) == router.hit(prompt) == 0
 
-        # Another fills the gap. One of its short pages lies within a whole page.
+        # Another engine fills the gap. One of its short pages lies within a whole page.
         other.ask(prompt[:200], 1), other.ask(prompt[:390], 1)
         eventually(lambda: located(admin, "tiny", prompt) == 544)
         engine.ask(prompt, 1)

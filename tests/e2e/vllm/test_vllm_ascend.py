@@ -1,4 +1,4 @@
-"""vllm-ascend's names and roles, life inside a MultiConnector, and the stats that vLLM shows.
+"""Test vllm-ascend's connector names and roles, use in a MultiConnector, and vLLM's stats.
 
 tests/e2e/backends/test_prefill_decode.py has a real point-to-point connector beside ours.
 """
@@ -41,7 +41,7 @@ def sibling(role="kv_both"):
 def test_vllm_serve_under_the_old_name_shows_its_stats(start, node, model, tmp_path):
     keys = {"use_layerwise": "false", "mooncake_rpc_port": "0", "load_async": True}
     transfer = multi(old(node, name="MooncakeConnectorStoreV1", **keys))
-    # As on Ascend with VLLM_PLUGINS=ascend, which leaves our plugin out.
+    # This mimics Ascend with VLLM_PLUGINS=ascend, which leaves our plugin out.
     with Server(model("llama"), transfer, tmp_path / "serve.log", VLLM_PLUGINS="") as server:
         start("llama").ask(tokens(1000))
         server.wait_until_up()
@@ -116,7 +116,7 @@ def test_the_old_names_are_left_for_vllm_ascend_to_register(monkeypatch):
 
 @pytest.fixture
 def chip(monkeypatch):
-    """To our code alone, the platform is vllm-ascend's."""
+    """Make the platform look like vllm-ascend's, to this package's code only."""
     from vllm.platforms import current_platform
 
     def device_type(platform):
@@ -321,7 +321,7 @@ def test_a_childs_failed_load_is_recomputed_unless_both_policies_are_fail(
 
 
 class FailingSibling(Sibling):
-    """It has a hit for every request, and every load of it fails."""
+    """A sibling connector that reports a hit for every request and fails every load."""
 
     def get_num_new_matched_tokens(self, request, num_computed_tokens):
         return 16, True

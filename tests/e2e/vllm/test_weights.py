@@ -1,4 +1,4 @@
-"""Resets, sleep and weights that change: on stand-in workers, then on the real engine."""
+"""Test resets, sleep and weight updates, on stand-in workers and then on the real engine."""
 
 import pytest
 from vllm.v1.request import RequestStatus

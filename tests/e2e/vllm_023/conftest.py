@@ -1,4 +1,4 @@
-"""The fixtures of the newest vLLM's tests, in 0.23's environment."""
+"""Provide the fixtures of the newest vLLM's tests in vLLM 0.23's environment."""
 
 from vllm.model_executor.models import registry
 

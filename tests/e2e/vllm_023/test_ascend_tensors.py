@@ -1,4 +1,4 @@
-"""vllm-ascend 0.23: its plugin beside ours, and the caches that its own allocator makes."""
+"""Test vllm-ascend 0.23's plugin beside ours, and the caches that its own allocator makes."""
 
 from types import MethodType, SimpleNamespace
 
@@ -87,7 +87,8 @@ def sparse(*sizes, **flags):
     return {"head_size": sum(sizes), "sparse_head_dim": sizes} | flags
 
 
-# The allocator's options, how many tensors a layer has, and whether another TP can read it.
+# Each form has the allocator's options, a layer's number of tensors, and whether another TP size
+# can read it.
 FORMS = {
     "K and V apart": ({}, 2, True),
     "C8, in NZ": ({"dtype": torch.int8}, 2, False),

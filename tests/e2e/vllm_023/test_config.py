@@ -1,4 +1,4 @@
-"""What real vLLM 0.23 is refused, and the caches of its back ends that no CPU runs."""
+"""Test the configurations refused on real vLLM 0.23, and its GPU attention backends' caches."""
 
 import copy
 import pkgutil
@@ -64,7 +64,10 @@ def layer_spec(num_heads):
 
 
 def open_rank(config, backend, rank, size):
-    """A layer of two heads, as vLLM's GPU runner shapes it. Its blocks are two of the kernel's."""
+    """Open a rank's cache for a layer of two heads, as vLLM's GPU runner shapes it.
+
+    Each block is two of the kernel's blocks.
+    """
     spec = layer_spec(2 // size)
     layers = SimpleNamespace(
         kv_cache_spec=spec, backend=backend, kv_cache_group_id=0, layer_names=["a"]

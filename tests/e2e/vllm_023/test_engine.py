@@ -1,4 +1,4 @@
-"""Real vLLM 0.23. The tests that fit both versions are called from the newest one's files."""
+"""Test real vLLM 0.23. Tests that suit both versions are shared with the newest version's suite."""
 
 import threading
 
@@ -29,7 +29,7 @@ def test_requests_are_preempted_and_come_back_through_the_pool(start, node):
 
 
 def fail_loads(worker, rank, count):
-    """The next loads on that rank copy all their blocks but one."""
+    """Make the next loads on that rank copy all their blocks but one."""
     from ascend_store.worker.devices.cpu import CpuDevice
 
     failures = [OSError("an injected fault")] * count
@@ -107,7 +107,7 @@ def test_a_drafters_block_is_keyed_by_the_block_after_it(start, node, tmp_path):
     assert own_hit.cached == 512
     assert engine.ask(prompt) == own_hit
     engine.forget()
-    # The drafter's KV for token 511 rests on token 512.
+    # The drafter's KV for token 511 depends on token 512.
     assert engine.ask(prompt[:512] + tokens(200, 1)).cached == 384
 
 
@@ -121,7 +121,10 @@ def scheduler_of(llm):
 
 
 def run(llm):
-    """Step to the end, when no block may be held. By request, its hit and how it ended."""
+    """Step until all requests end, and check that no block is still in use.
+
+    Return each request's cached tokens and finish reason, by request id.
+    """
     ended, scheduler = {}, scheduler_of(llm)
     for _ in range(20_000):
         if not scheduler.has_requests():
@@ -141,7 +144,7 @@ def test_a_failed_load_does_not_block_the_load_behind_it(start, node, policy):
         add(llm, "second", tokens(700, 1))
         return run(llm)
 
-    # Either request fits, and both do not.
+    # Either request fits alone, but the two do not fit together.
     engine = start(
         "llama", num_gpu_blocks_override=12, max_model_len=1024, scheduling_policy=policy
     )
@@ -205,7 +208,7 @@ def test_lora_adapters_with_the_same_name_are_distinguished(start, node, tmp_pat
         loras.append(LoRARequest("tuned", number, str(tmp_path / str(number))))
     engine.ask(tokens(300), lora=loras[0])
     own_hit = engine.ask(tokens(300), lora=loras[0])
-    # vLLM's own cache knows an adapter by name alone, so this rests on the first one's KV.
+    # vLLM's own cache identifies an adapter only by name, so this reuses the first adapter's KV.
     assert engine.ask(tokens(600), lora=loras[1]).cached == 256
     engine.forget()
     assert engine.ask(tokens(600), lora=loras[1]).cached == 0

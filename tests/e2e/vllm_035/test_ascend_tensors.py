@@ -1,6 +1,6 @@
-"""Each form of cache that vllm-ascend 0.35 hands over, made by its own code on the CPU.
+"""Test each form of cache that vllm-ascend 0.35 registers, built by its own code on the CPU.
 
-tests/e2e/vllm_023 has those of the stable release.
+tests/e2e/vllm_023 has the forms of the stable release.
 """
 
 from dataclasses import replace
@@ -43,7 +43,7 @@ def config(model, tmp_path_factory):
 
 
 class Allocator:
-    """vllm-ascend's allocator, with its questions about the chip and the model answered here."""
+    """vllm-ascend's allocator, with its queries about the chip and the model stubbed."""
 
     def __init__(self):
         self.config, self.on = None, set()
@@ -117,7 +117,7 @@ class Allocator:
         return spec, layer(**vars(attention(type("AscendGDNAttentionBackend", (), {}))))
 
     def hybrid(self, tp, make, **options):
-        """Blocks of two kernel blocks each, padded, in one allocation with the states."""
+        """Return padded blocks, of two kernel blocks each, in one allocation with the states."""
         spec, layer = make(tp, block_size=2 * KERNEL_BLOCK)
         spec = replace(spec, page_size_padded=spec.page_size_bytes + 1024)
         return [[(spec, layer)], [self.state(tp, spec.page_size_bytes, spec.block_size, **options)]]

@@ -1,4 +1,7 @@
-"""The suite passes a sound backend and fails broken ones. Also the frame that backends share."""
+"""The conformance suite passes a correct backend and fails broken ones.
+
+The base class that backends share is also tested here.
+"""
 
 import ctypes
 import sys

@@ -1,4 +1,7 @@
-"""What a rank tells HIXL, the library under Mooncake's protocol `ascend`. No library is loaded."""
+"""Test how a rank configures HIXL, the library under Mooncake's `ascend` protocol.
+
+No library is loaded.
+"""
 
 import json
 import os
@@ -21,7 +24,7 @@ ROCE = {LINK: ["roce:device"], PORT: "26666"}
 
 @pytest.fixture
 def start(monkeypatch):
-    """Return a function that starts a rank on a chip, and gives the config that the library saw."""
+    """Return a function that starts a rank on a chip and returns the config that HIXL saw."""
 
     def start(chip, config=None, **env):
         if config is not None:

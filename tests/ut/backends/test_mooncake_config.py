@@ -1,4 +1,4 @@
-"""Mooncake's addresses, file and variables, with no library."""
+"""Test the parsing of Mooncake's URL, config file and variables, without its library."""
 
 import json
 import os

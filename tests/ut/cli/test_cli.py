@@ -1,4 +1,4 @@
-"""What the command line reads, works out and draws, with no node."""
+"""Test the command line's parsing, calculations and output, without a node."""
 
 import json
 import subprocess

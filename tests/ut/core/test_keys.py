@@ -25,7 +25,7 @@ HASHES = [hashlib.sha256(bytes([i])).digest() for i in range(40)]
 
 
 def test_keys_match_the_golden_vectors():
-    """If this fails, engines of two releases no longer share pages: is that meant?"""
+    """If this test fails, engines of two releases no longer share pages."""
     namespace = Namespace.of(SPEC, "team", weights="w", dtype="bf16")
     chain = HashChain(SPEC, SHARDS, KeyScope(namespace, SHARDS.id, "adapter"), HASHES)
     assert namespace.id == "351280b77c28b0f2022e3ce96c2947f5"

@@ -1,4 +1,4 @@
-"""`pages_for` and its helpers, against the hit rule spelled out token by token."""
+"""Compare `pages_for` and its helpers with a token-by-token version of the hit rule."""
 
 import random
 from collections import Counter

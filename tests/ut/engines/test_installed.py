@@ -1,4 +1,4 @@
-"""The check of an engine's internals, on classes that stand for an engine's."""
+"""Test the check of an engine's internals, on classes that stand in for an engine's."""
 
 import abc
 import functools
@@ -18,7 +18,7 @@ class Scheduler:
 
 
 class PluginScheduler(Scheduler):
-    """As a device plugin puts in the engine's place."""
+    """A subclass like the one with which a device plugin replaces the engine's scheduler."""
 
     def __init__(self):
         super().__init__()

@@ -1,4 +1,4 @@
-"""The mechanism through which integrations patch their engines."""
+"""Test the mechanism through which integrations patch their engines."""
 
 import pytest
 

@@ -20,7 +20,7 @@ def routine(request, monkeypatch, tmp_path):
         assert hostcopy.IS_NATIVE, "the package was installed without a compiler"
     elif request.param == "memmove":
         monkeypatch.setattr(hostcopy, "IS_NATIVE", False)
-    else:  # the C code as ARM builds it
+    else:  # Build the C code as it is built on ARM.
         source, library = Path(hostcopy.__file__).with_name("_native.c"), tmp_path / "_native.so"
         flags = ["-shared", "-fPIC", "-pthread", "-Wall", "-Werror", "-DASCEND_STORE_PORTABLE"]
         subprocess.run(
@@ -64,7 +64,7 @@ def test_each_piece_of_a_row_is_copied_from_its_own_base(routine, max_threads):
 
 
 def test_a_large_copy_is_shared_with_another_thread():
-    """Whichever thread first writes to a page is charged with a fault."""
+    """Page faults show who copied: the first thread to write to a page is charged with one."""
     source, count = np.ones(1 << 20, np.uint8), 64
 
     def faults_of_other_threads():

@@ -1,4 +1,4 @@
-"""Clients trust a listener of another user only where no stranger could have put it."""
+"""Clients trust another user's listener only where no untrusted user could have put it."""
 
 import os
 import socket
@@ -31,7 +31,10 @@ NODE, ENGINE, USERS = 10001, 2000, 100
 
 @pytest.fixture
 def host():
-    """Its `tmp` is open to all and sticky, its `open` is open to all, and its `srv` is root's."""
+    """Provide a root folder with `tmp` (open to all, sticky), `open` (open to all) and `srv`.
+
+    Only root can write to `srv`.
+    """
     with visible_folder() as root:
         for name, mode in (("tmp", 0o1777), ("open", 0o777), ("srv", 0o755)):
             make_folder(root / name, mode)
@@ -119,7 +122,7 @@ def test_containers_without_user_ids_distinguish_a_node_from_an_untrusted_listen
         "    try: socket_dir.connect(pathlib.Path(place)).close(); print('trusted')\n"
         "    except peer_trust.UntrustedListenerError: print('refused')\n"
     )
-    # The last is `nobody`, as every user outside is to it.
+    # The last user is `nobody`, which is also how every user outside the namespace appears.
     for user in ("--map-root-user", "--map-user=65534"):
         # The test's own folder is in /tmp, so it is trusted only as a mount.
         mount = f'mount --rbind {host} {host} && mount --bind {given} {mounted} && exec "$@"'
@@ -151,7 +154,7 @@ def test_the_admin_client_refuses_an_untrusted_listener_and_a_path_that_any_user
     listen(make_folder(host / "tmp/admin", 0o755, NODE), NODE, name="admin.sock")
     with pytest.raises(AdminError, match=f"user {NODE} listens there"):
         Admin(f"unix://{host}/tmp/admin/admin.sock")
-    # A trusted node of that user may name it.
+    # A trusted node that runs as that user may name the socket.
     peer_trust.check_grpc_target(f"unix://{host}/tmp/admin/admin.sock", node_uid=NODE)
     with pytest.raises(AdminError, match="any user could"):
         Admin(f"unix://{host}/tmp/deleted/admin.sock")

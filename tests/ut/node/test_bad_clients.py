@@ -15,7 +15,7 @@ from tests.support.single_page import KEY, get, put
 
 @pytest.fixture(scope="module")
 def bystander(tmp_path_factory):
-    """A node, and a well-behaved client that has stored a page."""
+    """Provide a node, and a well-behaved client that has stored a page on it."""
     with Nodes(tmp_path_factory.mktemp("pool")) as node:
         node.serve()
         with closing(NodeTransferClient(node.settings())) as memory:
@@ -62,7 +62,7 @@ def test_a_bad_message_fails_only_its_sender(bystander, sent, error):
         connection.channel.sock.sendall(sent)
         eventually(lambda: connection.pump() or connection.refusal)
         assert error in connection.refusal
-        assert node.status()["leased_bytes"] == PAGE  # it might still be copying
+        assert node.status()["leased_bytes"] == PAGE  # The client might still be copying.
     eventually(lambda: node.status()["leased_bytes"] == 0)
     assert get(memory) == b"hello"
 

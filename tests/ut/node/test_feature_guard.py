@@ -1,4 +1,4 @@
-"""An exception in an optional feature costs that feature, and nothing else."""
+"""An exception in an optional feature disables that feature and affects nothing else."""
 
 import logging
 from collections import Counter

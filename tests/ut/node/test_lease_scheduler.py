@@ -1,4 +1,4 @@
-"""The memory over a disk and a backend, with every order of events in the test's hands."""
+"""Test the memory tier over a fake disk and backend, with the test ordering every event."""
 
 import random
 from collections import Counter
@@ -79,10 +79,12 @@ def test_ranks_on_two_nodes_assemble_a_page_through_the_backend(node):
     assert not any(node.find(KEYS, num_shards=2, spans_nodes=True).prefix)
     assert other.save(KEYS, shard=1, shape=right) is None
     assert all(node.find(KEYS, num_shards=2, spans_nodes=True).prefix)
-    assert node.memory.used_bytes == 12 * PAGE  # nothing for the other's shards
+    # No memory is allocated for the other node's shards.
+    assert node.memory.used_bytes == 12 * PAGE
     assert node.load(run(KEYS)._replace(shape=left)) is None
     assert not node.backend.asked(TierOp.GET)
-    assert node.find(KEYS, num_shards=2).prefix == b"\3" * 12  # a part is not the whole
+    # A partial page is not a hit in memory.
+    assert node.find(KEYS, num_shards=2).prefix == b"\3" * 12
     assert node.load(run(KEYS, num_shards=2)) is None
 
 
@@ -240,7 +242,7 @@ def test_a_stalled_disk_costs_its_own_hits_and_not_the_backends():
     assert answers[0].offsets
     node.tiers.leases.end(node.client_leases, answers[0].id)
     node.settle(60)
-    assert len(node.disk.children) == 1  # the first is stuck in the kernel
+    assert len(node.disk.children) == 1  # The first child is stuck in the kernel.
     assert node.load(run(KEYS)) is None
     assert node.save(chain("b", 100)) is None
 
@@ -343,7 +345,7 @@ def test_what_a_slow_backend_cannot_take_is_bounded_shed_and_counted(node):
     node.save(KEYS)
     node.settle(1.5)
     for i in range(50):
-        (grant,) = node.ask(write(chain(i, 10)))  # at once
+        (grant,) = node.ask(write(chain(i, 10)))  # The grant arrives at once.
         node.tiers.leases.end(node.client_leases, grant.id, commit=True)
         node.settle()
         assert node.tiers.write_backs[0].backlog_bytes <= 128 * PAGE

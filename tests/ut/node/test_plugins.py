@@ -1,4 +1,4 @@
-"""The order in which a lookup replies and notifies, and how observers are guarded."""
+"""Test the order in which a lookup replies and notifies, and how observers are guarded."""
 
 import pytest
 

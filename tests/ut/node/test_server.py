@@ -1,4 +1,4 @@
-"""The order in which the node answers its clients."""
+"""Test the order in which the node replies to its clients."""
 
 import pytest
 

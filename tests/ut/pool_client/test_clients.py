@@ -1,4 +1,4 @@
-"""A real node, and the two clients that engines use."""
+"""Test the lookup client and the transfer client against a real node."""
 
 import ctypes
 import os
@@ -150,7 +150,7 @@ def test_a_client_with_another_protocol_version_gets_an_error_and_keeps_serving(
         assert failure(has, index) == failure(put, memory) == Reason.NODE_DOWN
     assert f"protocol 99, and speaks {wire.PROTOCOL}" in caplog.text
     monkeypatch.undo()
-    assert node.count("clients_refused") == 2  # and not again for every request
+    assert node.count("clients_refused") == 2  # The clients do not reconnect for every request.
 
 
 def test_a_lookup_larger_than_the_sockets_buffer_is_answered(node, clients):
@@ -160,7 +160,7 @@ def test_a_lookup_larger_than_the_sockets_buffer_is_answered(node, clients):
     ticket = index.start_lookup(
         LookupRequest(prefix=KEY + os.urandom(16 * wire.MAX_KEYS), keys_per_page=1, checkpoints=b"")
     )
-    time.sleep(1.1)  # a long step of the engine's is not the node's fault
+    time.sleep(1.1)  # A long engine step must not count as the node's timeout.
     assert eventually(lambda: index.poll_lookup(ticket, 0.05)).prefix == b"\1" + bytes(
         wire.MAX_KEYS - 1
     )

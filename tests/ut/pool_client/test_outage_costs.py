@@ -1,4 +1,4 @@
-"""What a node that is slow, or will not start, may cost an engine."""
+"""Test the limits on what a slow node, or one that fails to start, can cost an engine."""
 
 import time
 from contextlib import closing
@@ -27,7 +27,8 @@ def test_no_step_waits_for_a_lookup_behind_one_that_is_overdue(node, monkeypatch
             behind = index.start_lookup(question)
             assert index.poll_lookup(behind, 60) is None
         assert eventually(lambda: index.poll_lookup(behind, 0)).prefix == b"\0"
-        assert index.poll_lookup(index.start_lookup(question), 60).prefix == b"\0"  # it waits again
+        # The client waits for lookups again.
+        assert index.poll_lookup(index.start_lookup(question), 60).prefix == b"\0"
 
 
 def test_a_node_that_fails_to_start_is_retried_with_backoff(nodes, monkeypatch):

@@ -1,4 +1,4 @@
-"""An engine can tell when it has heard every invalidation that its node has sent it."""
+"""An engine can tell when it has received every invalidation that its node has sent."""
 
 import socket
 from contextlib import closing

@@ -1,7 +1,7 @@
-"""Engines, nodes and fleets of different releases talk to each other, so no rename may show.
+"""Pin the wire format, since engines, nodes and fleets of different releases exchange messages.
 
-The sample lists the tag and the fields of each message, as they are encoded. A new message or a new
-optional field is added to it. Nothing in it changes while `wire.PROTOCOL` stays the same.
+The sample lists the encoded tag and fields of each message. Add new messages and new optional
+fields to it. Nothing in it may change while `wire.PROTOCOL` stays the same.
 """
 
 import json
@@ -17,7 +17,7 @@ SAMPLE = SAMPLES / "protocol-3.json"
 
 
 def encoded_form(form):
-    """Describe a type by what the encoding shows of it, which leaves out its Python names."""
+    """Describe how a type is encoded, leaving out its Python names."""
     match form:
         case inspect.UnionType(types=choices):
             return {"any of": sorted(map(encoded_form, choices), key=json.dumps)}

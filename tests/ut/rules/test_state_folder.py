@@ -18,7 +18,7 @@ A = HostIdentity("machine-a", "a", "boot-1")
 
 @pytest.fixture
 def start(tmp_path, monkeypatch):
-    """Gives the state folder of a node that runs for the length of a `with` block."""
+    """Provide a context manager that yields a node's state folder while that node "runs"."""
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "home"))
     monkeypatch.setattr(state_folder, "_LASTING_TEMPORARY_FOLDER", tmp_path / "var-tmp")
     monkeypatch.setattr(state_folder, "_PREDECESSOR_S", 0.0)
@@ -127,5 +127,5 @@ def test_without_a_home_the_state_folder_falls_back_to_the_disk_var_tmp_or_the_s
         (root / "home").chmod(0o700)
         assert place("c") == lasting  # Its rules are there.
         assert place("d").parent == root / "home/.local/state/ascend-store"
-        os.chown(lasting.parent, 3000, 3000)  # as if a stranger had made it
+        os.chown(lasting.parent, 3000, 3000)  # as if an untrusted user had made it
         assert place("c") != lasting

@@ -1,4 +1,4 @@
-"""What an engine remembers of invalidations."""
+"""Test the epochs that an engine remembers from invalidations."""
 
 from ascend_store.core.reasons import Mode
 from ascend_store.scheduler.control_state import ControlState

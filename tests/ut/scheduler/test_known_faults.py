@@ -1,4 +1,4 @@
-"""Known faults of KV pools that take the scheduler, the workers and a node together to show."""
+"""Test for known faults of KV pools that show only with a scheduler, workers and a node."""
 
 import gc
 import time
@@ -78,7 +78,8 @@ def test_a_page_on_disk_is_a_counted_miss_while_all_memory_is_leased(nodes, tmp_
             holder = holders.enter_context(closing(Connection(nodes.dir, 20, maps_memory=True)))
             assert holder.call(write(chain(i, 1), size=256 << 10)).offsets
         reason = engine.ask(129, saves=False)
-        assert reason in (Reason.POOL_FULL, Reason.NODE_LATE)  # whichever side gives up first
+        # Depending on which side times out first.
+        assert reason in (Reason.POOL_FULL, Reason.NODE_LATE)
         assert engine.misses() == {reason: 128}
         holders.close()
         eventually(lambda: engine.ask(129, saves=False) == 128)
@@ -107,7 +108,7 @@ def test_a_node_that_was_idle_for_hours_hits_in_every_tier_at_once():
 
 
 def num_entries(root):
-    """In all the containers that can be reached from it, whichever tables a later change adds."""
+    """Count the entries of every container reachable from `root`, so that no table is missed."""
     seen, waiting, total = set(), [root], 0
     while waiting:
         if id(each := waiting.pop()) in seen or isinstance(each, type | ModuleType | FunctionType):

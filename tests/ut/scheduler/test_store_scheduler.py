@@ -1,4 +1,4 @@
-"""The store scheduler against a real tier, with the time and the messages in the test's hands."""
+"""Test the store scheduler against a real memory tier. The test controls time and messages."""
 
 import itertools
 import random
@@ -231,7 +231,7 @@ def test_request_ids_that_never_repeat_leave_nothing(engine):
 
 
 def far_engine(bytes_per_s, tokens_per_s=1000):
-    """It has computed 1,000 tokens, of which it will find all but 256 only in the backend."""
+    """Return an engine that has computed 1,000 tokens, all but 256 of them only in the backend."""
     engine = Engine()
     engine.admit(prompt(1000))
     engine.store.on_tokens_scheduled("r", 1000)
@@ -250,7 +250,8 @@ def far_engine(bytes_per_s, tokens_per_s=1000):
 
 @pytest.mark.parametrize(("bytes_per_s", "num_hit"), [(inf, 992), (10_000, 992), (8000, 256)])
 def test_a_load_is_chosen_only_if_it_is_faster_than_prefill(bytes_per_s, num_hit):
-    engine = far_engine(bytes_per_s)  # 6,656 bytes to fetch, against 0.736 s
+    # The choice is between fetching 6,656 bytes and 0.736 s of prefill.
+    engine = far_engine(bytes_per_s)
     assert engine.serve(prompt(1000)) == num_hit
     assert engine.pool.counts["tokens_missed.too_slow"] == 992 - num_hit
     assert engine.pool.counts["tokens_missed.not_stored"] == 0
@@ -420,7 +421,7 @@ class Announcing(Engine):
 
 def test_a_block_is_announced_while_any_page_has_it():
     engine, choose = Announcing(), random.Random(0)
-    saved = {}  # by key, a page's blocks
+    saved = {}  # each page's blocks, by key
     for _ in range(150):
         request = engine.prompt(choose.randrange(20, 600), choose.choice("ab"))
         engine.admit(request)
@@ -460,6 +461,6 @@ def test_the_kv_event_tracker_withdraws_blocks_that_it_cannot_track():
     assert engine.announced() == {*first.hashes[8:], *second.hashes}
     engine.pool.edit = lambda presence: structs.replace(
         presence, prefix=bytes(16)
-    )  # gone, with no notice
+    )  # removed without an event
     engine.serve(second, saving=SavePolicy(False, False))
     assert engine.announced() == {*first.hashes[8:]}

@@ -1,4 +1,4 @@
-"""The disk tier's store, on real files. Slower tests are in tests/e2e/pip/test_disk_store.py."""
+"""Test the disk tier's store on real files. Slower tests: tests/e2e/pip/test_disk_store.py."""
 
 import errno
 import fcntl
@@ -39,7 +39,7 @@ def start(folder):
 
 @pytest.fixture
 def scan_gate(monkeypatch):
-    """Scans wait while this is clear."""
+    """Provide an event that blocks the disk's scans while it is clear."""
     gate, keys = threading.Event(), DiskFiles.keys
     gate.set()
     monkeypatch.setattr(DiskFiles, "keys", lambda *arguments: gate.wait(10) and keys(*arguments))
@@ -51,7 +51,7 @@ def chain(name, length):
 
 
 def present(folder, keys):
-    """Unlike `exists`, this is not a use."""
+    """Return the keys that have a file. Unlike `exists`, this does not count as a use."""
     files = shard_files(folder)
     return [key for key in keys if key in files]
 

@@ -1,4 +1,4 @@
-"""The list of layouts that each store keeps for a model."""
+"""Test the directory of layouts that each lower tier stores for a model."""
 
 import ctypes
 

@@ -1,4 +1,4 @@
-"""The CUDA path without a GPU."""
+"""Test the CUDA copy path without a GPU."""
 
 import ctypes
 import re
@@ -120,7 +120,7 @@ def test_batches_stage_each_row_once_whatever_the_gaps_and_sizes(is_load):
             size, rows = region.size_bytes, []
             hosts = REGISTER_BYTES - 999 + random.permutation(4) * size
             for batch in find_batches(region, hosts, buffer_bytes):
-                staged = np.zeros(buffer_bytes, np.int64)  # where each byte is on the host
+                staged = np.zeros(buffer_bytes, np.int64)  # each staged byte's address on the host
                 for host, at, count in batch.transfers:
                     assert host % REGISTER_BYTES + count <= REGISTER_BYTES
                     staged[at : at + count] = np.arange(host, host + count)

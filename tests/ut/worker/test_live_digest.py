@@ -20,7 +20,7 @@ def digest(model, **options):
 
 @pytest.fixture
 def halfway(monkeypatch):
-    """Events that tell when hashing has read a first chunk, and that let it go on."""
+    """Provide two events: one is set after the first chunk is hashed, and one resumes hashing."""
     has_begun, may_go_on, chunks = threading.Event(), threading.Event(), live_weights._chunks
 
     def held(tensor):

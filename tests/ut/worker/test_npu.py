@@ -1,4 +1,4 @@
-"""The NPU's copies, on a fake whose streams run late. None of this shows what an NPU does."""
+"""Test NPU copies on a fake whose streams run late. This proves nothing about a real NPU."""
 
 import dataclasses
 import mmap
@@ -32,7 +32,7 @@ KERNEL, SLOW_PATH = "a Triton kernel", "a call to CANN for each piece"
 
 
 class Bench:
-    """750 blocks of six pieces each. On the host they span two pinned pieces."""
+    """A fake NPU with 750 blocks of six pieces each, which span two registered host ranges."""
 
     def __init__(self, monkeypatch, num_pins=2, **options):
         monkeypatch.setattr(staged, "BUFFER_BYTES", 40_000)  # six batches, the last one short
@@ -60,7 +60,7 @@ class Bench:
         monkeypatch.setattr(npu, "hostcopy", SimpleNamespace(copy=counted_copy))
 
     def copy(self, direction):
-        """As the worker does: marked on this thread, and run on another."""
+        """Copy as the worker does: record the event on this thread, and run the copy on another."""
         after = self.device.mark()
 
         def job():
@@ -101,7 +101,7 @@ def test_a_large_block_is_split_at_registration_boundaries_and_not_bounced(monke
 
 @pytest.mark.parametrize("is_load", [True, False], ids=["load", "save"])
 def test_32k_tokens_of_qwen3_32b_at_tp_8_take_at_most_one_transfer_for_each_4_mib(is_load):
-    """Nothing is moved: the fake only queues. Pages lie in the pool as the node lays them out."""
+    """The fake only queues the copies. The pages are laid out as in the node's memory."""
     piece_bytes, num_pages = 128 * 128 * 2, 32768 // 128
     layers = [torch.empty(1, piece_bytes, dtype=torch.uint8) for _ in range(2 * 64)]
     route = own_route(KVCache([named(layers)], [1], 1))
@@ -228,7 +228,7 @@ def test_memory_from_allocate_host_is_neither_registered_nor_bounced(monkeypatch
     bench = Bench(monkeypatch, num_pins=0, linux="5.10.0-60.oe2203")
     memory = np.frombuffer(bench.device.allocate_host(2 * REGISTER_BYTES), np.uint8)
     address = memory.ctypes.data
-    start = -(address + 1234) % REGISTER_BYTES  # where pinned pieces would meet
+    start = -(address + 1234) % REGISTER_BYTES  # where two registered pieces would meet
     bench.host = memory[start:][: bench.host.size].reshape(bench.host.shape)
     bench.stored += address + start - bench.stored[0]
     assert address % mmap.PAGESIZE == 0 and bench.device.register_host(address, memory.nbytes)

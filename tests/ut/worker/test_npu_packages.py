@@ -1,4 +1,4 @@
-"""Our calls and our fakes, held to the real torch-npu, CANN's headers in it, and vllm-ascend."""
+"""Check our calls and fakes against the real torch-npu, its CANN headers, and vllm-ascend."""
 
 import ast
 import ctypes
@@ -40,7 +40,7 @@ def header(torch_npu):
 
 
 def declared(text):
-    """The names and ctypes types in a list of C parameters."""
+    """Yield the name and the ctypes type of each parameter in a C parameter list."""
     for kind, stars, name in re.findall(r"(\w+)\b\s*(\**)\s*(\w+)\s*(?:,|$)", text):
         yield name, ctypes.c_void_p if stars else C_TYPES[kind]
 
@@ -92,7 +92,7 @@ def test_the_fake_streams_and_events_match_torch_npu(torch_npu):
         "get_device_name",
         "synchronize",
         "current_device",
-    ):  # the doctor's
+    ):  # used by `doctor`
         assert f'"{name}"' in torch_npu.source("torch_npu.npu")
 
 
@@ -135,7 +135,7 @@ def test_the_backends_and_options_that_we_know_exist():
 
 def test_every_hook_that_the_runner_looks_for_is_set_or_known_to_be_needless():
     needless = {
-        # Loads within a step, or layer by layer.
+        # These hooks are for connectors that load within a step, or layer by layer.
         "requires_mamba_state_copy_after_load",
         "prepare_mamba_state_copy",
         "finish_mamba_state_copy",
@@ -143,7 +143,7 @@ def test_every_hook_that_the_runner_looks_for_is_set_or_known_to_be_needless():
         "supports_composite_kv_saves",
         "supports_attention_prefetch_gate",
         "on_kv_cache_written",
-        # Other connectors' own.
+        # These belong to other connectors.
         "_connectors",
         "connector_worker",
         "sub_connectors",

@@ -1,4 +1,4 @@
-"""Digests and samples of weights in an NPU's NZ format, which no torch operator may touch."""
+"""Test digests and samples of weights in the NZ format, which no torch operator may touch."""
 
 import sys
 from collections import namedtuple
@@ -15,7 +15,7 @@ _STAMP = ("data_ptr", "is_inference", "_version")
 
 
 class NzWeight:
-    """It describes itself as a tensor does, and has no operators. Its storage is really tiled."""
+    """A weight in tiled NZ storage that has a tensor's attributes but none of its operators."""
 
     device = namedtuple("Device", "type")("npu")
 

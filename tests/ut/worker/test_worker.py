@@ -20,7 +20,7 @@ BLOCK_BYTES = (64 << 10) - HEADER_BYTES
 
 
 def job(is_load, block_ids, job_id=1, block_bytes=BLOCK_BYTES):
-    """For two stages, of which the second has no layer."""
+    """Return a job for two pipeline stages, of which the second has no layer."""
     keys = b"".join(chain("a", len(block_ids)))
     ranks = [RankLayout(({"a": LayerPart("", block_bytes)},)), RankLayout(({},), stage=1)]
     cut = ShardMap(CacheSpec((Group(Kind.FULL, 128),), 128), ranks).plan((1,))

@@ -1,4 +1,4 @@
-"""A checkpoint's digest covers every byte, and is remembered only while that is safe."""
+"""The digest of weight files covers every byte, and is cached only while that is safe."""
 
 import json
 import mmap
@@ -27,7 +27,7 @@ def of(folder, *files):
 
 @pytest.fixture
 def cache(tmp_path_factory, monkeypatch):
-    """An empty cache, which trusts whichever file system the tests run on."""
+    """Provide an empty digest cache that trusts the file system on which the tests run."""
     home = tmp_path_factory.mktemp("cache")
     monkeypatch.setenv("XDG_CACHE_HOME", str(home))
     with (home / "probe").open("w") as probe:
@@ -38,7 +38,7 @@ def cache(tmp_path_factory, monkeypatch):
 
 @pytest.fixture
 def reads(monkeypatch):
-    """The size of each read of tensor data."""
+    """Record the size of each read of tensor data."""
     sizes, preadv = [], os.preadv
 
     def counted(*args):
@@ -100,7 +100,7 @@ def test_a_rewrite_that_keeps_the_size_and_the_mtime_is_noticed(tmp_path, cache)
     file, digests = tmp_path / "model-0.safetensors", set()
     of(tmp_path, {"weight": bytes(100)})
     times = file.stat().st_atime_ns, file.stat().st_mtime_ns
-    for value in range(20):  # each comes as soon after the last digest as it can
+    for value in range(20):  # Each write follows the previous digest as closely as possible.
         with file.open("r+b") as rewritten:
             rewritten.seek(-1, os.SEEK_END)
             rewritten.write(bytes([value]))

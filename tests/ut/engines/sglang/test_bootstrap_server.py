@@ -1,4 +1,4 @@
-"""The bootstrap port of a prefill server that has run out of file descriptors."""
+"""Test the bootstrap port of a prefill server that has run out of file descriptors."""
 
 import errno
 import socket

@@ -1,4 +1,7 @@
-"""SGLang's hand-over without SGLang: real rooms, nodes and sockets, and buffers of numpy's."""
+"""Test SGLang's P/D transfer without SGLang, on real rooms, nodes and sockets.
+
+NumPy arrays stand in for the KV cache.
+"""
 
 import gc
 import socket
@@ -32,7 +35,7 @@ from tests.support.sglang.transfer_ranks import (
 
 
 class Gate(CpuDevice):
-    """Its copies wait until it is opened."""
+    """A device whose loads block until `is_open` is set."""
 
     def __init__(self):
         super().__init__(1)
@@ -142,7 +145,8 @@ def test_pages_that_no_reader_loads_are_freed_at_their_deadline(site):
     assert site.node.status()["used_bytes"] and not sending.has_succeeded
     sending.check_timeouts(max(owed.deadline for owed in sending._unacknowledged.values()) + 1)
     assert failure(sending).startswith("handover_late: the decode server did not take its pages")
-    eventually(lambda: receiving.reason, LONG_S)  # or the copy that it has begun might be in time
+    # Otherwise the copy that has already begun might finish in time.
+    eventually(lambda: receiving.reason, LONG_S)
     gate.is_open.set()
     assert failure(receiving) == sending.reason
     site.assert_nothing_left()

@@ -1,4 +1,4 @@
-"""The table of patches, and how it is applied to a scheduler."""
+"""Test the table of SGLang patches, and how it is applied to a scheduler."""
 
 import re
 from types import SimpleNamespace
@@ -12,7 +12,7 @@ from tests.support.paths import ROOT
 
 
 def fake(class_name, **fields):
-    """Return an object with each member that the table lists for this class of SGLang's."""
+    """Return an object with each member that the patch table lists for this SGLang class."""
     names = [patch.name for patch in hooks.PATCHES if patch.owner.endswith(f":{class_name}")]
     made = type(class_name, (), {})()
     vars(made).update({name: lambda *args, **kwargs: None for name in names}, **fields)

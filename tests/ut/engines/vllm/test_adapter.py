@@ -170,7 +170,7 @@ def write_adapter(folder, seed, config="{}"):
 
 
 def content(adapters, lora):
-    """Return what a request that arrives now is told, once the files have been checked."""
+    """Return the adapter's fingerprint for a new request, once its files have been checked."""
     arrival, answers = time.monotonic(), []
 
     def is_answered():

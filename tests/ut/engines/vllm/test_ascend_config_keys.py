@@ -16,7 +16,7 @@ from tests.support.vllm import fake_configs as fake
 from tests.support.vllm.fake_configs import vllm_release  # noqa: F401
 
 OLD, NEW = "AscendStoreConnector", "AscendPoolConnector"
-# From vllm-ascend's code and tutorials, of August 2026 and of 0.35.0rc1.
+# These keys come from vllm-ascend's code and tutorials, as of August 2026 and 0.35.0rc1.
 UPSTREAM = """
     backend background_pd_receive cache_prefix coalesce_prefix_reads consumer_is_to_load
     consumer_is_to_put decode_dcp_size decode_pcp_size decode_tp_size discard_partial_chunks

@@ -1,4 +1,4 @@
-"""A node's estimates and the optimum, against simulations at each size."""
+"""Compare a node's hit-rate estimates and the optimum with simulations at each size."""
 
 import random
 

@@ -1,4 +1,4 @@
-"""Reading traces."""
+"""Test the parsing of trace files."""
 
 import gzip
 import json
@@ -116,7 +116,10 @@ def test_a_recordings_ratio_counts_partial_blocks_as_the_node_does(tmp_path):
 
 
 def simulation_of(folder, *lines):
-    """Each line is a timestamp, the ids, and a block's tokens and bytes."""
+    """Return a simulation of a trace with these lines.
+
+    Each line is a tuple of the timestamp, the block ids, and a block's tokens and bytes.
+    """
     fields = "timestamp", "hash_ids", "block_tokens", "block_bytes"
     objects = [dict(zip(fields, line, strict=True)) for line in lines]
     for each in objects:

@@ -1,4 +1,4 @@
-"""Pages that one engine holds for another: ordinary ones, and those in transit."""
+"""Test holds for P/D transfer, both on ordinary pages and on pages in transit."""
 
 import signal
 

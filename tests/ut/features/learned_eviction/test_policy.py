@@ -147,7 +147,7 @@ def test_pages_that_a_lookup_found_stay_until_they_are_read_or_abandoned():
             store(tier, keys)
 
     for is_read in (True, False):
-        for _ in range(2):  # and no prompt has ever come a third time
+        for _ in range(2):  # No prompt has been requested a third time yet.
             find(tier, keys := chain(is_read, 3))
             store(tier, keys)
         tier.eviction.on_conversation_ended(unpack(b"".join(keys)))

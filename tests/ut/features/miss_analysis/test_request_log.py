@@ -1,4 +1,4 @@
-"""The node's memory of requests and misses, with a clock of the test's own."""
+"""Test the node's request log and miss statistics, with a fake clock."""
 
 import os
 import re
@@ -58,7 +58,7 @@ class Node:
         self.journal.on_lookup_answered(None, lookup, found)
 
     def report(self, request, num_pages, num_local=0, num_hit=0):
-        """Gives the pages missed, by reason."""
+        """Report a request to the node, and return the pages that it missed, by reason."""
         missed, hit = (num_pages - num_local - num_hit) * PAGE, num_hit * PAGE
         hits, misses = ((Tier.MEMORY, hit),), ((Reason.NOT_STORED, missed),)
         visit = RequestStats(request, num_pages * PAGE + 1, num_local * PAGE, hits, misses)
@@ -74,7 +74,7 @@ class Node:
 
 
 def chain(num_pages):
-    """No two have the same place in the table of fates."""
+    """Return keys that occupy distinct slots in the table of eviction reasons."""
     return b"".join(i.to_bytes(3, "little") + os.urandom(13) for i in range(num_pages))
 
 

@@ -1,4 +1,4 @@
-"""The record of a namespace's epoch in the lower tiers, through outages that are in our hands."""
+"""Test a namespace's epoch record in the lower tiers, through simulated outages."""
 
 import time
 
@@ -153,7 +153,7 @@ def test_a_short_lived_node_removes_the_entries_of_nodes_that_left_long_ago():
 @pytest.mark.parametrize("tiers", [(), (Tier.BACKEND,)])
 @pytest.mark.parametrize("has_disk", [False, True])
 def test_a_node_that_its_fleet_no_longer_waits_for_serves_nothing(has_disk, tiers):
-    """Its backend may not be that of the node which invalidates."""
+    """The node may use a different backend from the node that invalidates."""
     node = Node(tiers=tiers, identity=NodeIdentity("id", "a", has_disk, is_in_fleet=True))
     rules = node.memory.rules
     node.save(KEYS)

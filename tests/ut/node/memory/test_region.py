@@ -1,4 +1,4 @@
-"""The node's memory, with huge pages and without."""
+"""Test the node's shared memory region, with and without huge pages."""
 
 import ctypes
 import os

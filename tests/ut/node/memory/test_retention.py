@@ -1,4 +1,4 @@
-"""The one table of pins, keeps and holds: expiry, limits, and which pages end up pinned."""
+"""Test the table of pins, keeps and holds: expiry, limits, and which pages are retained."""
 
 import random
 

@@ -1,4 +1,4 @@
-"""The memory under the operator's rules: quotas, pins, ages and invalidations, and its events."""
+"""Test the memory tier's events, and its quotas, pins, maximum ages and invalidations."""
 
 import random
 from collections import Counter
@@ -331,7 +331,7 @@ def test_an_event_reader_that_falls_behind_sees_the_gap_and_catches_up(monkeypat
 
 
 class Model:
-    """Pages of one size with no parents, in lists."""
+    """A naive model of the memory tier, for pages that have one size and no parents."""
 
     def __init__(self, capacity):
         self.capacity, self.quotas, self.pins, self.ages = capacity, {}, {}, {}
@@ -407,7 +407,7 @@ def test_the_memory_agrees_with_a_naive_model(seed):
 
 
 class Arbitrary:
-    """A policy that is nothing like LRU, which checks that its caller follows `TenantEvictor`."""
+    """A policy unlike LRU, which checks that its caller obeys the `TenantEvictor` contract."""
 
     def __init__(self):
         self.rows, self.version = set(), 0

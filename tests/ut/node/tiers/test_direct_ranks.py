@@ -1,4 +1,4 @@
-"""A node whose own client moves no data, and the ranks that do."""
+"""Test direct transfer: the ranks move the data, and the node's own tier client moves none."""
 
 from math import inf
 
@@ -26,7 +26,7 @@ def node():
 
 
 def attach(node, engine="ours", state="up", **said):
-    """Gives the rank, and the list into which its errands come."""
+    """Attach a rank. Return it, and the list that receives the node's requests to it."""
     rank, errands = ClientLeases(), []
     said = wire.DirectRankStatus(engine=engine, name="fake", state=state, **said)
     node.tiers.ranks.on_status(rank, 1, errands.append, said)

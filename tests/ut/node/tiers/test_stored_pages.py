@@ -1,4 +1,4 @@
-"""What the lower tiers can tell of a page: its age, its lost shards, and that it has gone."""
+"""Test what the lower tiers report about a page: its age, its lost shards and its removal."""
 
 import ctypes
 from math import inf
@@ -30,7 +30,7 @@ OK, MISSING, PARTIAL, EXPIRED = Result.OK, Result.MISSING, Result.PARTIAL, Resul
 
 @pytest.fixture
 def stored():
-    """Three pages of two shards, saved at 0 (unknown), 100.5 and 200."""
+    """Store three pages of two shards, with the save times 0 (unknown), 100.5 and 200."""
     store, memory = InMemory(), ctypes.create_string_buffer(3 * SHAPE.size_bytes)
     addresses = [ctypes.addressof(memory) + i * SHAPE.size_bytes for i in range(3)]
     page_io.put(store, b"".join(KEYS), SHAPE, addresses, [0, 100.5, 200])
