@@ -1,4 +1,4 @@
-"""Test copies on a real GPU. `tests/ut/worker/test_cuda.py` runs `Copies` without one."""
+"""Test copies on a real GPU. `tests/ut/worker/devices/test_cuda.py` runs `Copies` without one."""
 
 from contextlib import closing
 

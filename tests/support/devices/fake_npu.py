@@ -1,6 +1,7 @@
 """The real `NpuDevice` without an NPU: late streams over CPU memory, and a fake of CANN's library.
 
-The calls go through ctypes both ways. tests/ut/worker/test_npu_packages.py holds them to the real
+The calls go through ctypes both ways.
+tests/ut/worker/devices/test_npu_packages.py holds them to the real
 headers.
 """
 

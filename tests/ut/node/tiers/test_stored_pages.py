@@ -37,7 +37,7 @@ def stored():
     yield store, lambda since=-inf: page_io.get(store, b"".join(KEYS), SHAPE, addresses, since)
 
 
-def fates(node, keys):
+def outcomes(node, keys):
     return [REASONS[code] for code in node.memory.reasons.of(unpack(b"".join(keys)))[0]]
 
 
@@ -86,7 +86,7 @@ def test_an_expired_page_removes_the_rest_of_its_chain():
     node.backend.faults = dict.fromkeys(keys, EXPIRED)
     assert node.load(run(keys)) is Reason.EXPIRED
     assert keys[-1] in node.backend.asked(TierOp.REMOVE)
-    assert set(fates(node, keys)) == {Reason.EXPIRED}
+    assert set(outcomes(node, keys)) == {Reason.EXPIRED}
     node.assert_nothing_left()
 
 
@@ -94,14 +94,14 @@ def test_a_refused_write_back_is_a_shed_save():
     node = Node()
     node.backend.put_result = Result.FULL
     node.save(KEYS)
-    assert set(fates(node, KEYS)) == {Reason.SAVE_SHED}
+    assert set(outcomes(node, KEYS)) == {Reason.SAVE_SHED}
     assert {event.tier for event in node.memory.events.after(0, 99)} == {Tier.MEMORY}
     node.memory.evict(node.memory.present(run(KEYS)))
-    assert set(fates(node, KEYS)) == {Reason.SAVE_SHED}
+    assert set(outcomes(node, KEYS)) == {Reason.SAVE_SHED}
     node.backend.put_result = OK
     node.save(KEYS)
     node.memory.evict(node.memory.present(run(KEYS)))
-    assert set(fates(node, KEYS)) == {Reason.EVICTED}
+    assert set(outcomes(node, KEYS)) == {Reason.EVICTED}
 
 
 def test_a_peek_at_the_disk_does_not_refresh_the_eviction_order(tmp_path):
