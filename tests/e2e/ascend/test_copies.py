@@ -96,7 +96,7 @@ def test_doctor_passes_on_the_npu(nodes, monkeypatch, capsys):
     device_check.check(device_check.find_device(), nodes.dir, 256 << 10)
     said = capsys.readouterr().out
     assert re.search(r"Device +npu:0", said) and re.search(r"Copy +a Triton kernel", said)
-    assert re.search(r"Round trip +exact", said) and re.search(r"Weights +a digest", said)
+    assert re.search(r"Round trip +exact", said) and re.search(r"Weights +the digest", said)
 
 
 def test_weights_in_the_nz_format_are_hashed_by_our_own_copy(monkeypatch, capsys):
