@@ -284,11 +284,11 @@ class _LoadHistory:
             self._epochs.popitem(last=False)
 
     def epoch_of(self, hashes: list[bytes]) -> int | None:
-        """Return the epoch of the load on top of which the KV with these block hashes was computed,
-        or None if that load missed or is unknown.
+        """Return the epoch of the `load` that supplied the prefix of a prompt that is being saved,
+        given the prompt's block hashes. Return None if that load missed or is not remembered.
 
-        That load is the last one of the longest prompt that is a prefix of these blocks. If there
-        is none, it is the last load with the same first block.
+        The load is taken to be the latest one of the longest loaded prompt that is a prefix of this
+        prompt. If there is no such prompt, it is the latest load with the same first block.
         """
         known = (block for block in reversed(hashes) if block in self._epochs)
         return self._epochs.get(next(known, b""))
@@ -306,10 +306,11 @@ class _UnmanagedBlocks:
 
 
 def _transfer_device(settings: Settings) -> Device:
-    """Return the device that the transfer client is opened with.
+    """Return the device to open the transfer client with: the calling thread's current device under
+    direct transfer, and otherwise the CPU as a placeholder.
 
-    Only direct transfer needs the real device. It connects to the backend before any call has
-    passed a tensor, so it takes the thread's current device.
+    Direct transfer needs the real device when it connects to the backend. That happens before any
+    call has passed a tensor, so the device cannot be taken from one.
     """
     return CpuDevice(1) if direct_driver(settings) is None else current_device()
 

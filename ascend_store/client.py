@@ -171,7 +171,11 @@ class Client:
     def invalidate(
         self, namespace: str = "", *, model: str = "", forget_absent: bool = False
     ) -> pb.Outcome:
-        """Make a namespace's pages unreachable, on every node not listed in `unreached`."""
+        """Make the existing pages of a namespace, or of all namespaces of `model`, unreachable.
+
+        A node that did not confirm is listed in the result's `unreached`, and may still serve those
+        pages. With `forget_absent`, such nodes are treated as permanently gone.
+        """
         request = pb.InvalidateRequest(
             namespace=namespace, model=model, forget_absent=forget_absent
         )
@@ -206,7 +210,9 @@ class Client:
     def drain(
         self, node: str = "", *, resume: bool = False, timeout_s: float | None = None
     ) -> pb.DrainResponse:
-        """Make a node refuse new pages and write its pages out, or end that with `resume`."""
+        """Make a node refuse new pages and write the pages that it has to the lower tiers. With
+        `resume`, end the drain instead, so that the node accepts pages again.
+        """
         timeout = None if timeout_s is None else _duration(timeout_s)
         request = pb.DrainRequest(node=node, resume=resume, timeout=timeout)
         return self._typed(request, pb.DrainResponse)
@@ -281,8 +287,8 @@ def _target(address: str) -> str:
 
 
 def _local_address(given: File, timeout_s: float) -> tuple[str, int]:
-    """Return the admin API's address, and the uid of the user, of the node in the pool folder
-    `given`.
+    """Return the admin API's address of the node in the pool folder `given`, and the uid that the
+    node runs as. Raise `AdminError` if the node or its admin API is down.
     """
     folder = load_settings({"dir": given and Path(given)}).dir
     try:

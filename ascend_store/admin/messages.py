@@ -79,10 +79,11 @@ class RulesChanged(Message, kw_only=True):
 
     rules: list[bytes]
     is_current: bool = False
-    """Whether the receiver has been sent every existing rule, once it has this message.
+    """Whether the sender has now sent all existing rules, so that the receiver's rules are up to
+    date.
 
-    The node sets this after sending its rules to a new admin process. The admin process sets it
-    after sending the fleet's rules to the node.
+    The node sets this flag after sending its rules to a new admin process. The admin process sets
+    it after sending the fleet's rules to the node.
     """
 
 

@@ -27,7 +27,11 @@ _MAX_CALL_BYTES = MAX_MESSAGE_BYTES * 3 // 4  # The rest is for the prompts' nam
 
 
 class NodeClient:
-    """Sends calls to the node. A rule merged into `rules` reaches it before any later call."""
+    """The admin process's connection to its node, over which it sends calls and rules.
+
+    `rules` is this process's replica of the node's rules. A rule that is merged into it reaches the
+    node before any call that is sent afterwards.
+    """
 
     def __init__(self, sock: socket.socket) -> None:
         self.rules = RuleStore()
@@ -52,7 +56,11 @@ class NodeClient:
         return None if self.ended.is_set() else self._start
 
     async def call(self, call: HandlerCall) -> HandlerReply:
-        """Return the node's reply, or raise its `RpcError`. Cancel the task to time it out."""
+        """Send a call to the node and return the reply, or raise `RpcError` if the call failed.
+
+        There is no timeout. To impose one, cancel the awaiting task, which also cancels the call on
+        the node.
+        """
         size = len(call.request) + sum(len(prompt.hashes) for prompt in call.prompts)
         if size > _MAX_CALL_BYTES:
             raise RpcError(

@@ -8,7 +8,11 @@ from ascend_store.v1 import admin_pb2 as pb
 
 
 class RuleSync:
-    """Sends each rule that takes effect here to the other process, unless it came from there."""
+    """Keeps one process's rules equal to those of its peer. The two peers are a node and its admin
+    process.
+
+    Each rule that takes effect in this process is sent to the peer, unless it came from the peer.
+    """
 
     def __init__(self, rules: RuleStore, send: Callable[[RulesChanged], None]) -> None:
         self._rules = rules
@@ -17,7 +21,9 @@ class RuleSync:
         rules.listeners.append(self._send_rule)
 
     def send_all(self) -> None:
-        """Send all rules, for a process that has just started."""
+        """Send every rule to the other process. The node uses this when its admin process has just
+        started.
+        """
         for rule in self._rules:
             self._send_rule(rule)
 

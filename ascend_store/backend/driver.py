@@ -36,14 +36,17 @@ class Driver(ABC):
     own configuration, such as Mooncake's JSON file.
     """
     device_protocol = ""
-    """The name of the configured protocol, if that protocol is bound to the device.
+    """The name of the store's configured transfer protocol, if only a process with an NPU or GPU
+    can use that protocol. Otherwise it is "".
 
-    Engines then use direct transfer.
+    If it is set, engines use direct transfer, because the node has no device.
     """
     needs_device = False
-    """Whether only a process with a device can move data or contribute memory.
+    """Whether only a process with an NPU or GPU can move data to and from the store, or contribute
+    memory to it.
 
-    If so, the client from `connect` gets only `exists` and `peek` calls.
+    If so, the pool calls only `exists` and `peek` on the client that `connect` returns, because
+    those calls move no data.
     """
     uses_host_nic = False
     """Whether the library registers memory with an RDMA card of the host.
@@ -67,7 +70,9 @@ class Driver(ABC):
 
     @abstractmethod
     def connect(self, timeout_s: float) -> Backend:
-        """Return a client that contributes no memory. `timeout_s` is for the library's timeouts."""
+        """Connect to the store, and return a client that contributes no memory to it. Use
+        `timeout_s` to set the storage library's own timeouts.
+        """
 
     def connect_in_engine(self, timeout_s: float, device: int | None, lend_bytes: int) -> Backend:
         """Return a client for direct transfer. The calling thread has `device` as its device.

@@ -116,7 +116,9 @@ def _check_separators(listed: str) -> None:
 
 
 def _list_text(name: str, value: str, *keys: str) -> str:
-    """Return a list without its brackets. It may be given in a JSON object, under one of `keys`."""
+    """Return the text of the list that is given as the value of the option `name`, without any
+    brackets around it. If the value is a JSON object, the list is taken from one of its `keys`.
+    """
     content = text(name, value).strip()
     if content.startswith("{"):
         content = _list_in_object(name, content, keys)

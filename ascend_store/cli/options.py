@@ -125,7 +125,9 @@ class TextFormat(StrEnum):
 
 @dataclass(frozen=True)
 class PromptOptions:
-    """The options that name a prompt, in any of its five forms."""
+    """The options that name a prompt: by a recent request's id, or as text, chat messages, token
+    ids or block hashes.
+    """
 
     request: Annotated[
         str | None,
@@ -189,7 +191,9 @@ class PromptOptions:
 
     @property
     def forms(self) -> list[str]:
-        """Return the flags of the forms that were given. A valid prompt has exactly one."""
+        """Return which of `--request`, `--text`, `--messages`, `--tokens` and `--hashes` the user
+        gave. A valid prompt has exactly one of them.
+        """
         names = ("request", "text", "messages", "tokens", "hashes")
         return [f"--{name}" for name in names if getattr(self, name) is not None]
 

@@ -11,7 +11,11 @@ from ascend_store.core.errors import SettingsError
 
 
 def resolve(given: PromptOptions, remote: Remote) -> Json:
-    """Return the fields of a `Prompt`. This may call the vLLM server and the node."""
+    """Turn the command's prompt options into the fields of the admin API's `Prompt` message.
+
+    This calls the vLLM server to tokenize text or chat messages. For `--text` without `--as`, it
+    also asks the node which format of the text gives the longest hit.
+    """
     if len(given.forms) != 1:
         found = f", not {' and '.join(given.forms)}" if given.forms else ""
         raise SettingsError(f"give one of --request, --text, --messages, --tokens, --hashes{found}")
@@ -45,9 +49,12 @@ def _tokenize_as(engine: Tokenizer, text: str, text_is: TextFormat) -> list[int]
 
 
 def _guess_format(engine: Tokenizer, text: str, prompt: Json, remote: Remote) -> Json:
-    """Return the prompt with `text` tokenized in the format that gives the longest hit.
+    """Return `prompt` with the token ids of `text` added. The text is tokenized as a system
+    message, a user message and a completion prompt, and the one with the longest hit in the pool is
+    used.
 
-    If nothing hits, the text is a system message, or a completion if the model has no template.
+    If none hits, the text is treated as a system message, or as a completion prompt if the model
+    has no chat template.
     """
     tokens_by_format = {TextFormat.COMPLETION: engine.completion(text)}
     for text_is in (TextFormat.USER, TextFormat.SYSTEM):

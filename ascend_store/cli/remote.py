@@ -82,10 +82,11 @@ class Remote:
 
 
 def _require_named_node(answer: Json, fields: Json) -> Json:
-    """Return the response `answer`, or raise if the request named one node and that node was not
-    reached.
+    """Return the response `answer`, or raise `AdminError` if the request's `fields` name one node
+    and that node was not reached.
 
-    Otherwise an empty answer would look like that node's own.
+    Without this check, the empty response would suggest that the node had answered and had nothing
+    to report.
     """
     for each in answer.get("unreached", ()):
         if each["node"] and each["node"] == fields.get("node"):

@@ -20,9 +20,11 @@ _TEMPLATE_FIELDS = (
     "continue_final_message",
 )
 _NEXT_TURNS = ("a", "\n1")
-"""Two different user messages, which `Tokenizer.chat` appends in turn to an unfinished chat.
+"""Two different user messages. To find the tokens with which any continuation of a chat starts,
+`Tokenizer.chat` renders the chat once with each message appended, and keeps the common prefix.
 
-The second starts with a newline, in case the template's last token merges with the text after it.
+The second message starts with a newline, in case the template's last token merges with the text
+after it. The two results then differ at that token, so it is left out.
 """
 
 

@@ -11,8 +11,10 @@ from ascend_store.core import shard_format
 T = TypeVar("T")
 
 RECORD_LAYOUT = b"directory"
-"""The value that a record has in place of an encoded layout in its stored name. It lets `is_record`
-distinguish records, such as a namespace's epoch, from pages.
+"""The marker that identifies a stored value as a record, such as a namespace's epoch.
+
+A page's name in a store is derived in part from its layout. A record has no layout and uses this
+marker instead, so `is_record` can tell the two apart by name.
 """
 
 
@@ -89,7 +91,9 @@ class Backend(ABC):
         """
 
     def exists(self, keys: Sequence[str]) -> list[Result]:
-        """Return which keys exist, and mark them as recently used. The result may be stale."""
+        """Return `OK` for each key that exists and `MISSING` for each that does not, and mark the
+        existing keys as recently used. The result may already be out of date when it is returned.
+        """
         return self._each_once(self._exists, keys, keys)
 
     def peek(self, keys: Sequence[str]) -> list[Result]:
@@ -144,9 +148,10 @@ class Backend(ABC):
         self, call: Callable[[list[T]], list[Result]], keys: Sequence[str], arguments: Sequence[T]
     ) -> list[Result]:
         """Run `call` on batches of at most `max_keys` arguments, and return a result for each of
-        `keys`. `arguments[i]` belongs to `keys[i]`, and a repeated key is passed only once.
+        `keys`. `arguments[i]` belongs to `keys[i]`.
 
-        Given a key twice, one library fills only the last range, and another fails the batch.
+        A repeated key is passed only once, because storage libraries mishandle duplicates: one
+        fills only the last of the key's memory ranges, and another fails the whole batch.
         """
         distinct: dict[str, T] = {}
         for key, argument in zip(keys, arguments, strict=True):

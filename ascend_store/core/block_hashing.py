@@ -14,8 +14,9 @@ from ascend_store.core.specs import CacheSpec
 
 
 class BlockHashScheme(NamedTuple):
-    scheme: str
     """Identifies how an engine hashes tokens into block hashes."""
+
+    scheme: str
     """The scheme's name: `store`, `sglang`, or one such as `vllm-0.35 sha256_cbor`."""
     seed: bytes = b""
     """The parent hash of a prompt's first block, which vLLM calls `NONE_HASH`."""
@@ -27,9 +28,11 @@ STORE, SGLANG = BlockHashScheme("store"), BlockHashScheme("sglang")
 def block_hashes(
     hashing: BlockHashScheme, spec: CacheSpec, tokens: Sequence[int], cache_salt: str = ""
 ) -> list[bytes]:
-    """Return the hashes that the engine has for these tokens, one for each `hash_block_size`.
+    """Return the block hashes that an engine with the scheme `hashing` computes for these tokens,
+    one for every `spec.hash_block_size` tokens.
 
-    Raises `UnsupportedError` for a scheme of a later release, or a salt that it does not support.
+    Raises `UnsupportedError` if this release does not know the scheme, or if `cache_salt` is given
+    for a scheme that takes none.
     """
     ids, step = list(map(int, tokens)), spec.hash_block_size
     if hashing == STORE:
@@ -55,7 +58,9 @@ def block_hashes(
 
 
 def store_hashes(packed: bytes, step: int) -> list[bytes]:
-    """Return the Python `Store`'s hashes of token ids that are packed as little-endian int64."""
+    """Return the block hashes that the Python API's `Store` uses, one for each full block of `step`
+    tokens. `packed` has the token ids as little-endian int64.
+    """
     running, hashes, size = hashlib.sha256(), [], 8 * step
     for end in range(size, len(packed) + 1, size):
         running.update(packed[end - size : end])
@@ -64,7 +69,11 @@ def store_hashes(packed: bytes, step: int) -> list[bytes]:
 
 
 def _sglang_hashes(ids: list[int], step: int, in_pairs: bool, cache_salt: str) -> list[bytes]:
-    """Return SGLang's hashes. With a drafter, each token is hashed together with the next."""
+    """Return the block hashes that SGLang computes, one for every `step` tokens.
+
+    With `in_pairs`, each token is hashed together with the next, as SGLang does when it has a draft
+    model for speculative decoding.
+    """
     if ids and not 0 <= min(ids) <= max(ids) < 1 << 32:
         raise UnsupportedError("only SGLang itself can hash the placeholders of media")
     if in_pairs:

@@ -2,7 +2,7 @@
 
 
 class StoreError(Exception):
-    """The base of every error that this package raises on purpose."""
+    """The base of the errors that this package reports to its users."""
 
 
 class SettingsError(StoreError, ValueError):

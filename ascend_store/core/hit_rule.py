@@ -58,9 +58,12 @@ def find_hit(spec: CacheSpec, result: LookupResult, num_tokens: int, num_local: 
     """Return the longest hit that the stored pages allow. It ends at the last block boundary at
     which every group of layers has the KV or state that it needs to resume.
 
-    That is not the minimum of the groups' own hits, because a checkpoint serves its own position
-    and no other. `num_local` is the engine's own hit, aligned, and pages below it need not exist.
-    `result` must hold only 0 and 1, as `LookupResult.within` gives it.
+    Taking the shortest of the groups' longest hits would be wrong, because a checkpoint lets a hit
+    end only at its own position, and not at an earlier one.
+
+    `num_local` is the number of tokens that the engine's own prefix cache has, as a multiple of
+    `spec.alignment`. The pool need not have the pages of those tokens. `result` must mark each page
+    as 0 (absent) or 1 (found), as `LookupResult.within` does.
     """
     step, limit = spec.alignment, spec.longest_hit(num_tokens)
     reach = _prefix_reach(spec, result.prefix, num_local) if spec.has_prefix else limit

@@ -61,7 +61,9 @@ class Job(NamedTuple):
     is_load: bool
     runs: tuple[PageCopy, ...]
     timeout_s: float = inf
-    """A load's timeout, after which computing the tokens would have been quicker."""
+    """How long a load may take before it fails, so that the engine computes the tokens instead of
+    waiting for a slow tier. By default there is no limit.
+    """
 
 
 class JobOutcome(NamedTuple):

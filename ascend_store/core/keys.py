@@ -25,7 +25,11 @@ engine has no block."""
 
 
 def placeholder_blocks(group: int, start: int, stop: int) -> list[int]:
-    """Stand in for a `BlockTable` where only the keys and sizes of pages matter."""
+    """Return a block id of 0 for each block from `start` to `stop`.
+
+    Pass this function as the `BlockTable` to build a `PageCopy` whose blocks are never copied,
+    because only the keys and sizes of its pages are needed.
+    """
     return [0] * (stop - start)
 
 
@@ -44,7 +48,12 @@ class KeyScope:
         adapter_id: str = "",
         epoch: int = 0,
     ) -> None:
-        """Derive the salts. `compat_id` is the digest of the engine's `LayoutCompatKey`."""
+        """Derive the two salts that turn block hashes into keys: one for prefix (full-attention)
+        pages, and one for checkpoints.
+
+        `compat_id` is the digest of the engine's `LayoutCompatKey`, so it is equal for engines
+        whose layouts let them read each other's pages.
+        """
         self.namespace = namespace
         self.compat_id = compat_id
         self.adapter_id = adapter_id
@@ -100,7 +109,7 @@ class KeyChain:
         return words.tobytes()
 
     def span_keys(self, span: PageSpan) -> bytes:
-        """Return the packed keys of these pages."""
+        """Return the keys of the pages in `span`, concatenated into one byte string."""
         salt = self.scope.checkpoint if span.is_checkpoint else self.scope.prefix
         if span.stop - span.start > self.spec.page_tokens:
             return self.keys(salt, span.start, span.stop, self.spec.page_tokens)
@@ -187,7 +196,10 @@ class HashChain(KeyChain):
     def __init__(
         self, spec: CacheSpec, shards: ShardMap, scope: KeyScope, hashes: Sequence[bytes]
     ) -> None:
-        """Keep `hashes` by reference: it is the engine's list, and grows during decode."""
+        """Create the chain of a request with the block hashes `hashes`. They are not copied,
+        because the engine appends to that list during decode, and the chain must see the new
+        hashes.
+        """
         self.shards = shards
         self.hashes = hashes
         super().__init__(spec, scope)

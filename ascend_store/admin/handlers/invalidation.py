@@ -15,7 +15,11 @@ from ascend_store.rules.store import invalidation
 from ascend_store.v1 import admin_pb2 as pb
 
 WAIT_S = 5.0
-"""How long each step waits for the backend or for other nodes. It exceeds a tier's backoff."""
+"""How long each step of an invalidation waits for the backend or for other nodes.
+
+It is longer than the pause before a failed tier is tried again, so that a step can succeed on a
+backend that has just recovered.
+"""
 WAIT_S_PER_NAMESPACE = 0.02
 _MODEL_PREFIX = "model/"
 

@@ -123,7 +123,10 @@ def _evict(
 def _pages_to_evict(
     context: HandlerContext, request: pb.EvictRequest, call: HandlerCall
 ) -> Iterator[Rows]:
-    """Yield the pages that an `Evict` call names, in slices."""
+    """Yield the rows in the node's memory index of the pages that an `Evict` call names by prompt,
+    namespace or tenant. They come a limited number at a time, so that the caller can let the node
+    serve engines in between.
+    """
     if not request.namespace and not request.tenant:
         for hashed in call.prompts:
             chain = key_chain(context, hashed)

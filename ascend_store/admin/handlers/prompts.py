@@ -41,7 +41,9 @@ def handlers(context: HandlerContext) -> dict[str, Handler]:
 
 
 def key_chain(context: HandlerContext, hashed: HashedPrompt) -> PackedChain:
-    """Return the keys of a prompt's pages. They are valid until its namespace is invalidated."""
+    """Return the `PackedChain` that gives the keys of a prompt's pages. The keys include the
+    namespace's current epoch, so they are valid only until the namespace is next invalidated.
+    """
     info = hashed.namespace_info
     scope = _scope(info, hashed.adapter, context.rules.epoch(info.id))
     return PackedChain(info.spec, scope, hashed.hashes)

@@ -16,7 +16,9 @@ class Yield(Enum):
     """The reason for which a handler gives up the node's thread."""
 
     MORE = auto()
-    """The handler has done a slice of about 2 ms, and can go on after the engines' messages."""
+    """The handler has worked for about 2 ms and has more to do. It is resumed once the node has
+    handled the engines' messages.
+    """
     WAIT = auto()
     """The handler is waiting, for example for a lower tier, and polls at the loop's next turn."""
 

@@ -29,7 +29,9 @@ class Caller(NamedTuple):
 
 
 Rpc = Callable[[Any, Caller], Awaitable[Message] | AsyncIterator[Message]]
-"""Takes the API's request and produces its response or stream. It fails with `RpcError`."""
+"""The type of a function that implements one RPC of the admin API. It takes the request and the
+caller, and produces the response or a stream of responses. It raises `RpcError` to fail the call.
+"""
 
 
 class RpcContext(NamedTuple):
@@ -47,10 +49,12 @@ class RpcContext(NamedTuple):
         nodes: Sequence[str] = (),
         wait_s: float = WAIT_S,
     ) -> NodeReplies:
-        """Send a request to `nodes`, or else to the request's `node`, or else to all nodes.
+        """Send a request to the nodes, and return their replies. It goes to `nodes` if any are
+        given, or else to the node in the request's field `node`, or else to all nodes.
 
-        This clears the request's prompt, except for `request_id`, so that no token leaves this
-        process. A node that refuses is listed as `unreached`. If all refuse, the call fails.
+        The request's prompt is first cleared, except for `request_id`, so that the prompt's tokens
+        never leave this process. The nodes get the hashes in `prompts` instead. A node that replies
+        with an error is listed as `unreached`. If every node does so, this raises `RpcError`.
         """
         fields = request.DESCRIPTOR.fields_by_name
         untyped: Any = request

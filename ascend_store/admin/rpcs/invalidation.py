@@ -22,9 +22,11 @@ from ascend_store.rules.store import RuleStore, invalidation, member_rule_name
 from ascend_store.v1 import admin_pb2 as pb
 
 _SHARE_OF_DEADLINE = 0.2
-"""The fraction of the caller's deadline that one round of calls to the nodes may take.
+"""The fraction of the caller's deadline for which an invalidation waits each time that it calls the
+nodes.
 
-An invalidation waits for four such rounds, and needs the remaining time to replicate its rule.
+It calls them up to four times in sequence to sync epochs, and needs the remaining time to replicate
+its rule.
 """
 
 
@@ -82,11 +84,11 @@ def _namespaces(rules: RuleStore, request: pb.InvalidateRequest) -> set[str]:
 
 
 def _cutoffs(rules: RuleStore, model: str) -> list[pb.Rule]:
-    """Return a list with one rule, which invalidates the earlier pages of all namespaces of
-    `model`.
+    """Return a list with one rule, which invalidates the pages saved until now in every namespace
+    of `model`. Return an empty list if `model` is "".
 
-    That rule also covers the model's namespaces that no running node knows of. The list is empty if
-    `model` is "".
+    The rule names the model instead of a namespace, so it also covers the model's namespaces that
+    no running node knows of.
     """
     now = min(max(0, int(rules.clock())), MAX_EPOCH - 1)
     return [invalidation(model_cutoff(model), now)] if model else []
@@ -121,11 +123,13 @@ class _EpochSync:
     failures: list[str] = field(default_factory=list)
 
     async def run(self, model: str = "") -> None:
-        """Bring all nodes and backends to the highest epoch that any has for each namespace.
+        """Bring all nodes and backends to the highest epoch that any of them has for each
+        namespace.
 
-        First each node syncs with its own backend. Then one node for each backend has all other
-        nodes that use that backend sync too. With `model`, the namespaces that those other nodes
-        know for that model are added to the ones being invalidated.
+        First, each node syncs its epochs with its own backend. Then one node is chosen for each
+        backend, and it asks all other nodes that use that backend to sync too. If `model` is given,
+        the namespaces that those other nodes know for that model are added to the ones being
+        invalidated.
         """
         own_name = self.context.nodes.name
         recorded = await self._ask("RecordEpochs", nodes=(), confirmed=())

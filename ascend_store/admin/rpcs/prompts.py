@@ -213,7 +213,10 @@ def _check_limit(count: int, things: str, limit: int) -> None:
 
 
 async def _find_request(prompt: pb.Prompt, nodes: Nodes) -> list[HashedPrompt]:
-    """Return the hashes of a recent request, from the request logs of all nodes."""
+    """Return the hashed prompt of the recent request `prompt.request_id`, once for each namespace
+    in which it ran. This searches the request logs of all nodes, and raises `RpcError` if none has
+    it.
+    """
     call = HandlerCall(method="FindRequest", request=prompt.SerializeToString())
     replies, unreached = await nodes.ask(call, (), WAIT_S)
     # With prefill/decode disaggregation, several nodes have seen the request.
@@ -308,7 +311,9 @@ def _require_any(
 
 
 def _format_names(names: Iterable[str]) -> str:
-    """Join the first few names, because gRPC drops a status of more than a few kilobytes."""
+    """Return the first few names, sorted and joined by commas, for an error message. The rest are
+    only counted, because gRPC drops an error status of more than a few kilobytes.
+    """
     names = sorted(set(names))
     more = f" and {len(names) - 12} more" if len(names) > 12 else ""
     return ", ".join(name[:100] for name in names[:12]) + more

@@ -15,7 +15,11 @@ _INTERNAL_RULES = ("profile/", "member/", f"invalidation/{MODEL_CUTOFF}")
 
 
 async def _apply_rule(context: RpcContext, rule: pb.Rule, caller: Caller) -> pb.Outcome:
-    """Apply a rule on every node. A rule without a kind removes the rule of its name."""
+    """Apply a rule on every node, and return which nodes have it.
+
+    If `rule` has only a name, with nothing set in its oneof `kind`, this instead removes the
+    existing rule of that name.
+    """
     rules, kind = context.rules, rule.name.partition("/")[0]
     if not rule.WhichOneof("kind"):
         return await context.nodes.replicate([rules.tombstone(rule.name, caller.author)])

@@ -127,7 +127,11 @@ def check(settings: Settings) -> None:
 
 
 def identify_owner(uid: int | None) -> CallerIdentity:
-    """Admit a caller on loopback who could also open the admin socket: the node's user, or root."""
+    """Return an admin identity for a caller on loopback whose `uid` is the node's user or root.
+    Raise `RpcError` for any other caller, or if `uid` is None.
+
+    Those two users need no token, because they could open the admin unix socket anyway.
+    """
     if uid is None or not peer_trust.is_own_user_or_root(uid):
         raise RpcError(
             "UNAUTHENTICATED",
@@ -138,7 +142,9 @@ def identify_owner(uid: int | None) -> CallerIdentity:
 
 
 def _digest(token: str) -> bytes:
-    """Hash a token, so that the time of a comparison does not reveal its length."""
+    """Return the SHA-256 of a bearer token. Tokens are compared by their digests, which all have
+    one length, so that the time of a comparison does not reveal a token's length.
+    """
     return hashlib.sha256(token.encode(errors="replace")).digest()
 
 

@@ -31,9 +31,11 @@ class Tls(NamedTuple):
 
 
 class ReloadingFiles(Generic[T]):
-    """The parsed contents of some files, or the last valid contents if they are invalid.
+    """Provides the parsed contents of credential files, and picks up changes to them. If a change
+    makes the files invalid, their last valid contents stay in use.
 
-    The files are read at every use, because swapped links and coarse timestamps can hide a change.
+    The files are reread at every use, because a modification time can miss a change: its resolution
+    is coarse, and a symlink may be pointed at another file.
     """
 
     def __init__(self, parse: Callable[..., T], **paths: Path | None) -> None:
@@ -141,7 +143,12 @@ def _well_formed_tokens(text: str) -> tuple[dict[str, str], str]:
 
 
 def parse_tls(admin_cert: str, admin_key: str, admin_client_ca: str | None = None) -> Tls:
-    """Check the PEM texts, because gRPC would accept anything and fail later without a reason."""
+    """Return the PEM texts as a `Tls`, or raise `SettingsError` if a certificate is missing or the
+    key does not fit it.
+
+    They are checked here because gRPC would accept anything, and fail later without giving a
+    reason.
+    """
     for name, text in (("admin_cert", admin_cert), ("admin_client_ca", admin_client_ca)):
         if text is not None and not has_certificate(text):
             raise SettingsError(f"setting {name}: the file has no certificate in PEM")

@@ -34,8 +34,9 @@ Identify = Callable[[Grpc], CallerIdentity]
 def handler(rpcs: Mapping[str, Rpc], identify: Identify) -> grpc.GenericRpcHandler:
     """Return the gRPC handler of the admin API.
 
-    Each method takes its one request as a stream, so that the request of a caller who is not
-    authenticated is never read into memory.
+    Every RPC takes a single request, but is registered as client-streaming. gRPC then calls the
+    method before reading the request, so the request of a caller who is not authenticated is never
+    read into memory.
     """
     handlers: dict[str, grpc.RpcMethodHandler[bytes, bytes]] = {}
     for name, rpc in rpcs.items():
@@ -154,7 +155,11 @@ def _check_string_lengths(message: Message) -> None:
 
 
 def _for_audit_log(request: Message) -> dict[str, Any]:
-    """Return a request for the audit log, with only the names and the length of its prompt."""
+    """Return a request's fields as a dict for the audit log.
+
+    A prompt's tokens and hashes are replaced by their counts. Of its other fields, only the request
+    id, model, namespace and tenant are logged.
+    """
     logged: dict[str, Any] = {}
     for field, value in request.ListFields():
         if isinstance(value, pb.Prompt):

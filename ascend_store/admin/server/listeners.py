@@ -158,7 +158,12 @@ class Listeners:
 
 
 def _local_user(peer: str, bound: str, port: int) -> int | None:
-    """Return the uid of a caller on loopback. Both addresses are `HOST:PORT`."""
+    """Return the uid of the local user who connected from the address `peer`, or None if the kernel
+    cannot confirm it.
+
+    `peer` and the server's address `bound` are both `HOST:PORT`. The server's port is taken from
+    `port`, and not from `bound`.
+    """
     peer_host, _, peer_port = peer.rpartition(":")
     own_host = bound.rpartition(":")[0]
     client = peer_host.strip("[]"), int(peer_port)

@@ -14,7 +14,9 @@ _REPLY = struct.Struct("=xB2x48x12xII")  # struct inet_diag_msg: the state, the 
 
 
 def owner_of_connection(client: tuple[str, int], server: tuple[str, int]) -> int | None:
-    """Return the uid that owns the client's end, or None if the kernel cannot confirm it."""
+    """Return the uid that owns the client's socket of a TCP connection within this host, or None if
+    the kernel cannot confirm it. `client` and `server` are the (host, port) of the two ends.
+    """
     source, destination = (ipaddress.ip_address(host) for host, _ in (client, server))
     family = socket.AF_INET if source.version == 4 else socket.AF_INET6
     request = _REQUEST.pack(family, socket.IPPROTO_TCP, 1 << _TCP_ESTABLISHED)

@@ -359,7 +359,11 @@ def _counters(node: pb.NodeStatus) -> Iterator[Metric]:
 
 
 def _estimates(estimates: pb.Estimates) -> Iterator[Metric]:
-    """Yield the hit-rate estimates as counters, so that a query can choose the period."""
+    """Yield the metrics that estimate the hit rate at other sizes of memory.
+
+    They are counters of the tokens asked for and of the tokens that would hit, instead of ratios,
+    so that a Prometheus query can compute the hit rate over any period.
+    """
     yield _unlabelled("estimate_tokens_asked", estimates.tokens_asked)
     hits = {size.memory_factor: size.tokens_hit for size in estimates.sizes}
     series = (

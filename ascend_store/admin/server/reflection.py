@@ -11,7 +11,9 @@ from ascend_store.v1 import reflection_pb2 as pb
 
 _SERVED = (admin_pb2.DESCRIPTOR, health_pb2.DESCRIPTOR, pb.DESCRIPTOR)
 _VERSIONS = ("v1", "v1alpha")
-"""Both versions of the service have the same messages, and many clients know only `v1alpha`."""
+"""The versions of gRPC's reflection service that are served. `v1alpha` is included because many
+clients know no other. Both have the same messages, so one implementation serves them.
+"""
 
 
 def handlers() -> list[grpc.GenericRpcHandler]:

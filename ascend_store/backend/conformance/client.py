@@ -62,7 +62,11 @@ class Client:
         return results
 
     def read(self, values: Sequence[Value]) -> list[tuple[Result, bytes]]:
-        """Return what the store has under these keys, read into ranges as long as the values."""
+        """Read the key of each value from the store, and return the result and the bytes for each.
+
+        A value's own bytes only set the size of the buffer that is read into. The test fails if the
+        backend writes outside that buffer.
+        """
         items = self._lay_out([(key, bytes(len(data))) for key, data in values])
         results = self.backend.get_into(items)
         for key, address, size_bytes in items:

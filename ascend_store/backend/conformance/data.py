@@ -109,10 +109,11 @@ class DataConformance:
     def test_a_key_that_was_just_used_can_be_removed_and_put_afresh(
         self, client: Client, use: str
     ) -> None:
-        """Test that a key can be removed and put again right after it was used.
+        """Test that a key can be removed and put again right after it was used, which is how the
+        pool replaces a corrupt value.
 
-        The pool replaces a corrupt value this way. It can fail in a store that leases a key on each
-        use.
+        A store may fail this test if it protects a key from removal for some time (a lease) after
+        each use.
         """
         corrupt, absent = new_values(64 * KiB, 1)
         expect(client.put([corrupt]), OK)

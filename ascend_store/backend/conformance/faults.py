@@ -31,7 +31,9 @@ _CALLS = ("exists", "get", "put", "remove")
 
 
 class Child:
-    """A client in a process that can be killed, since a library may hang with the GIL held."""
+    """A backend client that runs in a child process, so that a test can kill it if it hangs. A
+    thread would not do, because a storage library may hang while it holds the GIL.
+    """
 
     def __init__(self, suite: "Conformance", url: str) -> None:
         context = multiprocessing.get_context("forkserver")
@@ -112,7 +114,11 @@ class Conformance(DataConformance):
     @pytest.fixture(scope="class")
     @classmethod
     def servers(cls) -> Iterator[Servers]:
-        """Yield the servers that all tests share. `tmp_path` is too long for a unix socket."""
+        """Start the store's servers, which all tests share, and yield them.
+
+        They get a temporary folder of their own, because the path of pytest's `tmp_path` is too
+        long for a unix socket.
+        """
         with tempfile.TemporaryDirectory() as folder, cls.make_servers(Path(folder)) as servers:
             yield servers
 

@@ -80,10 +80,12 @@ def run(
 def _batches(
     remote: Remote, node: str, batch: pb.TraceRequestsResponse, deadline: float, signals: list[int]
 ) -> Iterator[pb.TraceRequestsResponse]:
-    """Poll a node for its trace, and yield each batch of recorded steps.
+    """Poll a node for its trace of requests, and yield each response, which is a batch of the
+    trace's entries. Polling continues from the response `batch`.
 
-    At the `deadline`, or once `signals` is not empty, this notes the node's latest step, and stops
-    after the batch that includes it.
+    Recording ends at the monotonic time `deadline`, or once a signal has been added to `signals`.
+    Polling then goes on until it has caught up with the entry that was the node's latest at that
+    moment, so that no earlier entry is lost.
     """
     last_reply_at, final_sequence = time.monotonic(), None
     while final_sequence is None or batch.sequence < final_sequence:

@@ -52,7 +52,11 @@ def run(target: TargetOptions, node: str, interval_s: float, count: int) -> None
 
 
 def _samples(target: TargetOptions, node: str, wait: Callable[[], None]) -> Iterator[Json]:
-    """Yield samples for ever. Raise if the first call fails, and yield an error for later ones."""
+    """Poll the nodes' status forever, and yield a sample for `top` from each response.
+
+    If the first poll fails, this raises. A later failure yields a sample with the field `error`
+    instead, so that `top` keeps running while a node is down.
+    """
     rates = Rates()
     remote: Remote | None = None
     is_first = True

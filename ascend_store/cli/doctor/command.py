@@ -150,8 +150,8 @@ def _memory(state: Json) -> Finding:
 
 
 def _engines_in_default_folder(folder: Path) -> Iterator[Finding]:
-    """Yield a fault if engines are attached to a node in the default pool folder, and not to one in
-    `folder`. That happens when their setting `dir` is missing.
+    """Yield a fault if engines are attached to a node in the default pool folder, although `doctor`
+    was pointed at another `folder`. That happens when the engines lack the setting `dir`.
     """
     if folder.resolve() != (default := default_dir()).resolve():
         with suppress(StoreError):
@@ -179,7 +179,9 @@ def _device_findings(size: str) -> Iterator[Finding]:
 
 
 def check_device(size: str, lines: IO[str] | None = None) -> None:
-    """Run the device check in a child that prints to `lines` or stdout. Raise if it fails."""
+    """Run the check of `doctor --device` in a child process, which prints its results to the file
+    `lines`, or to stdout by default. Raise `StoreError` if the check fails, crashes or times out.
+    """
     size_bytes = parsed(parse_size, "--size", size)
     if size_bytes < _MIN_BYTES:
         raise SettingsError(f"--size is {size!r}: expected at least one page, 4MiB")

@@ -96,9 +96,11 @@ class _CountingRegistrar:
 
 
 class _Engine:
-    """A minimal engine whose ranks take turns on one device.
+    """A minimal engine that saves and loads test prompts. All of its ranks run in this process, one
+    after another, on the same device.
 
-    A prompt uses every other block in reverse order, so that no two of its blocks are adjacent.
+    A prompt occupies every second block of the cache, in reverse order, so that the test copies
+    blocks that are not adjacent.
     """
 
     num_blocks = 1 << 62

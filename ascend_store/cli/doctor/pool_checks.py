@@ -26,7 +26,11 @@ _TIER_REMEDIES = {
 
 
 class Finding(NamedTuple):
-    """The result of one check. A fault is costing hits. A warning may be harmless or temporary."""
+    """The result of one of `doctor`'s checks.
+
+    Its `level` is "ok", "fault" for a problem that is causing misses, or "warning" for one that may
+    be harmless or temporary.
+    """
 
     level: Literal["ok", "warning", "fault"]
     check: str
@@ -119,7 +123,10 @@ def fleet(nodes: list[Json], unreached: list[Json]) -> Iterator[Finding]:
 
 
 def engines(nodes: list[Json]) -> Iterator[Finding]:
-    """Check that some engine of each model saves, and that all weights are identified."""
+    """Yield a finding that counts each model's engines by role. Also report a model none of whose
+    engines saves prompts, and each engine whose pages are private because the pool cannot identify
+    its weights.
+    """
     attached = [engine for state in nodes for engine in state["engines"]]
     for model in dict.fromkeys(engine["model"] for engine in attached):
         own = [engine for engine in attached if engine["model"] == model]

@@ -29,7 +29,9 @@ class Rates:
         self._start = inf
 
     def sample(self, answer: Json, now: float) -> Json:
-        """Record a GetStatus response from monotonic time `now`, and return its sample."""
+        """Record the GetStatus response `answer`, received at monotonic time `now`, and return a
+        sample: the figures that one screen of `top` shows, such as hit rates and bandwidth.
+        """
         self._start = min(self._start, now)
         nodes, speeds = answer["nodes"], Counter[str]()
         rows = []
