@@ -33,15 +33,17 @@ class WeightName:
         self._verified = self._pending_version = None
 
     def set_version(self, version: str) -> None:
-        """Name the weights by this version, from the next `check` on."""
+        """Record a version that the user has given the weights. The next `check` makes it a part of
+        their name.
+        """
         self._pending_version = version
 
     def name_by_next_digest(self) -> bool:
-        """Let the next `check` name the weights after their digest, unless their name is already
-        settled.
+        """Make the next `check` name the weights `version unnamed <live digest>`, and return True.
 
-        Return True if the name was unsettled: it is still the initial name, the live weights have
-        never been hashed, and no version is pending.
+        This is for weights that may have changed before they were first hashed, so that the name of
+        the weight files can no longer be trusted. If the weights have been hashed, have a pending
+        version or have a private name, do nothing and return False.
         """
         if self._verified is not None or self._pending_version is not None or self.is_private:
             return False

@@ -32,8 +32,8 @@ class EngineBlocks:
     def with_checkpoints(self, checkpoints: Checkpoints | None) -> Iterator[None]:
         """Within this context, let `sources` also return the blocks of `checkpoints`.
 
-        Those are the blocks outside any block table to which this step writes Mamba states. A later
-        step may reuse them, unless `ref` references them.
+        Those are the blocks outside any block table to which this step writes Mamba states. vLLM
+        may reuse them in a later step, so a save must increase their refcounts with `ref`.
         """
         self._checkpoints = checkpoints or {}
         try:
@@ -44,7 +44,8 @@ class EngineBlocks:
     def ref(self, block_ids: Sequence[int]) -> Release:
         """Increase these blocks' refcounts, and return a function that decreases them again.
 
-        For a block in use, vLLM's `touch` would do the same at three times the cost.
+        The refcount of a block that is already in use is increased directly, because vLLM's
+        `BlockPool.touch` would do the same at three times the cost.
         """
         pool = self.manager.block_pool
         all_blocks = pool.blocks
@@ -77,10 +78,11 @@ class EngineBlocks:
         return ids
 
     def sources(self, request: "Request", group: int, start: int, stop: int) -> list[int]:
-        """Return the ids of the blocks to save from, from a slice of the request's block table.
+        """Return the ids of the blocks to save from, for the indexes from `start` up to `stop` in
+        the request's block table.
 
-        In a Mamba group, an entry is `ABSENT` unless some block holds the state at that block's
-        end.
+        In a Mamba group, the id at an index is that of the block which holds the Mamba state after
+        that index's last token. It is `ABSENT` if no block holds that state.
         """
         ids = self.targets(request, group, start, stop)
         if self._stored.spec.groups[group].kind is not Kind.STATE:

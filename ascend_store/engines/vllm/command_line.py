@@ -47,7 +47,9 @@ class CommandLine(NamedTuple):
 
     @property
     def replaces_connector(self) -> bool:
-        """Whether the server was given our connector, and runs vLLM's offloading in its place."""
+        """Whether the command line names our connector but also has `--kv-offloading-size`, which
+        makes vLLM run its own offloading connector instead of ours.
+        """
         ours = {("kv_connector", NAME), ("kv_connector_module_path", "ascend_store.engines.vllm")}
         return self.has_offloading_size and not ours.isdisjoint(self.transfer_fields)
 

@@ -66,9 +66,11 @@ def check_launcher(config: "VllmConfig") -> None:
 
 
 def check_cache_is_on_device(config: "VllmConfig") -> None:
-    """Refuse features that keep KV outside the rank's device cache.
+    """Raise `UnsupportedError` for features that keep KV outside the rank's device cache, because
+    that cache is all that the pool copies.
 
-    vllm-ascend's own checks allow them if this connector runs under one of vllm-ascend's names.
+    vllm-ascend's own checks cannot be relied on for this, since they allow such features when this
+    connector runs under one of vllm-ascend's connector names.
     """
     extra = _additional_config(config)
     features = {
@@ -130,7 +132,9 @@ def _check_quantised_caches_on_ascend(config: "VllmConfig") -> None:
 def _check_pipeline_on_ascend(config: "VllmConfig") -> None:
     """Refuse pipeline parallelism with a drafter and async scheduling on vllm-ascend 0.23.
 
-    `Vllm023Compat.patch_worker` works around the bug, but not for steps that sample several tokens.
+    On a producer, that release does not send the sampled tokens to the earlier pipeline stages, so
+    the output would be wrong. `Vllm023Compat.patch_worker` works around this, but not for steps
+    that sample several tokens, as those with a drafter do.
     """
     if (
         release().name == "0.23"
@@ -146,9 +150,11 @@ def _check_pipeline_on_ascend(config: "VllmConfig") -> None:
 
 
 def _check_experts_on_ascend(config: "VllmConfig") -> None:
-    """Refuse the recompute scheduler on a data-parallel MoE decode engine that may prefill.
+    """Refuse vllm-ascend's recompute scheduler on a data-parallel MoE decode engine that may have
+    to prefill what the pool lacks.
 
-    With that scheduler, the replicas do not exchange their batch sizes.
+    With that scheduler, the replicas do not exchange their batch sizes. A replica that prefills
+    would therefore choose different collectives from its peers, and all of them would hang.
     """
     extra = _additional_config(config)
     options = extra | (extra.get("scheduler_config") or {})

@@ -177,14 +177,17 @@ class AscendPoolConnector(AscendHooks, _Base):
         """Ignore the workers' handshake metadata, which may belong to another child of a
         MultiConnector.
 
-        vLLM's default implementation would raise under pipeline parallelism.
+        This empty override is needed because vLLM's default implementation raises under pipeline
+        parallelism.
         """
 
     def _on_handshake(self, core: "EngineCore") -> None:
-        """Collect each rank's layout, and build the scheduler side unless it exists.
+        """Collect each rank's layout at vLLM's connector handshake, and build the scheduler side.
 
-        vLLM's own handshake loses ranks that share a key, as under prefill context parallelism.
-        vLLM repeats the handshake when it wakes.
+        The layouts come from an RPC of our own, because vLLM's handshake data loses ranks that
+        share a key, as under prefill context parallelism. vLLM repeats the handshake when it wakes
+        from sleep, so nothing is built if the scheduler side already exists. Nor is it built if the
+        engine can have no hits.
         """
         replies = core.model_executor.collective_rpc(rpc_handshake, args=(self._position,))
         if self._stored is None or self._scheduler is not None:
@@ -298,9 +301,11 @@ class AscendPoolConnector(AscendHooks, _Base):
     has_pending_push_work = has_pending_block_frees
 
     def reset_cache(self) -> bool:
-        """Move this engine to a private namespace.
+        """Move this engine to a private namespace, so that it no longer hits its earlier pages.
+        Always return True.
 
-        No page is deleted, because other engines share the pages.
+        No page is deleted, because other engines share the pages. If the reset is only a part of a
+        pause, the engine keeps its namespace.
         """
         if self._scheduler is not None and not (self._core_hooks and self._core_hooks.pausing):
             self._scheduler.namespaces.use_private_namespace("the connector was reset")
@@ -344,7 +349,11 @@ class AscendPoolConnector(AscendHooks, _Base):
         return WorkerOutcomes(outcomes) if outcomes else None
 
     def start_load_kv(self, *args: object, **kwargs: object) -> None:
-        """Do nothing. No work is done layer by layer, so CUDA graphs need not be split."""
+        """Do nothing, because each step's loads have already started in
+        `ConnectorWorker.begin_step`.
+
+        The connector also does no work layer by layer, so vLLM need not split its CUDA graphs.
+        """
 
     wait_for_layer_load = save_kv_layer = start_load_kv
 

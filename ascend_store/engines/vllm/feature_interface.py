@@ -39,7 +39,9 @@ class ConnectorFeatures(Protocol):
         """Forget the request, and return the `kv_transfer_params` for its response."""
 
     def idle_seconds(self) -> float:
-        """Return how long the engine may sleep because every request waits for a prefill engine."""
+        """If every request is waiting for a prefill engine, return how many seconds the engine may
+        sleep. Otherwise return 0.
+        """
 
     def take_events(self) -> list[object]:
         """Return the KV events since the last call."""

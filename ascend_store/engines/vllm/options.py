@@ -57,11 +57,12 @@ def read_options(
 
 
 def check_backend(settings: Settings, env: Mapping[str, str] = os.environ) -> list[str]:
-    """Validate the backend's configuration in the engine, and return the driver's warnings.
+    """Validate the backend's configuration in the engine, and return any warnings about it.
 
-    This raises errors that an embedded node could only write to its own log. An engine that uses a
-    served node is not checked unless it uses direct transfer, because its container needs neither
-    the backend's library nor its configuration files.
+    The engine checks it so that errors are raised where the user sees them, since an embedded node
+    could only write them to its own log. An engine that uses a served node is not checked unless it
+    uses direct transfer, because its container needs neither the backend's library nor its
+    configuration files.
     """
     if driver := direct_driver(settings, env):
         return list(driver.notes)
@@ -73,7 +74,9 @@ def check_backend(settings: Settings, env: Mapping[str, str] = os.environ) -> li
 
 
 def failed_load_consequence(settings: Settings) -> str:
-    """Return the end of the warning for an engine that cannot recompute a failed load."""
+    """Return a clause that says what follows when a failed load fails its request, instead of being
+    recomputed. The connector puts the clause into a warning at start-up.
+    """
     if direct_driver(settings):
         return "a request fails if the backend loses a page between its lookup and its load"
     return "a hit is reported only once the node holds its pages in memory"

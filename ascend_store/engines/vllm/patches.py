@@ -363,5 +363,8 @@ PATCHES = (
 
 
 def new_patcher() -> Patcher:
-    """Return a patcher for the table. A connector uses one for all that it wraps in its engine."""
+    """Return a new `Patcher` that may change only the vLLM symbols listed in `PATCHES`.
+
+    A connector uses one patcher for everything that it wraps in its engine.
+    """
     return Patcher(PATCHES)

@@ -34,7 +34,11 @@ def find_placement(connector: object, root: object) -> ConnectorPlacement:
 
 
 def names_only_the_pool(transfer: "KVTransferConfig") -> bool:
-    """Return whether a config names no other kind of connector. This works before any is built."""
+    """Return whether every connector that a MultiConnector's config lists is the pool's. A config
+    with no such list also gives True.
+
+    This reads only the config, so it works before any connector is built.
+    """
     children = transfer.kv_connector_extra_config.get("connectors", ())
     return all(child.get("kv_connector") in (NAME, *OLD_NAMES) for child in children)
 

@@ -73,7 +73,12 @@ class ConnectorScheduler(SchedulerPlugin):
         patcher: Patcher,
         in_process: bool,
     ) -> None:
-        """`position` is the connector's index among a MultiConnector's children, or 0."""
+        """Build the store scheduler, its client of the node, and the optional features, from the
+        workers' `handshakes`. This also starts hashing the live weights.
+
+        `position` is the connector's index among a MultiConnector's children, or 0. Raises
+        `UnsupportedError` if a rank's handshake is missing.
+        """
         self._core, self._position, self._in_process = core, position, in_process
         ranks = sorted(handshakes, key=lambda handshake: handshake.rank)
         if [rank.rank for rank in ranks] != list(range(config.parallel_config.world_size)):
@@ -288,7 +293,11 @@ class ConnectorScheduler(SchedulerPlugin):
         return self.features.on_finish(request)
 
     def on_request_dropped(self, request_id: str) -> None:
-        """Forget a request whose blocks a scheduler has freed without calling the connector."""
+        """Forget a request that vLLM's scheduler has dropped without calling the connector's
+        `request_finished`, as vllm-ascend's recompute scheduler does.
+
+        The request's blocks are already freed, so it is treated as preempted before it is finished.
+        """
         if (request := self._requests.get(request_id)) is not None:
             self.store.request_preempted(request_id)
             self.finish(request)
@@ -325,9 +334,10 @@ class ConnectorScheduler(SchedulerPlugin):
         self.invalidator.apply()
 
     def drop_adapter(self, number: int) -> None:
-        """Forget a LoRA adapter, and stop saving its requests.
+        """Forget the digest of the LoRA adapter with the id `number`, and stop saving its requests.
 
-        Those requests continue with whatever content the workers load next.
+        Those requests continue with whichever weights the workers load next for that id, so their
+        KV may no longer match their keys.
         """
         self.namespaces.adapters.forget(number)
         for request_id, request in self._requests.items():
@@ -362,9 +372,11 @@ class ConnectorScheduler(SchedulerPlugin):
         self._rpc(worker.rpc_wait_for_copies)
 
     def preempt_loads(self) -> None:
-        """Undo every load, once its copies have ended.
+        """Undo the load of every request that has not run yet: wait for the copies to end, and free
+        the request's blocks.
 
-        For a reset, vLLM preempts only running requests, and raises if a request is loading.
+        This prepares a reset of the prefix cache. vLLM itself preempts only running requests for a
+        reset, and raises if a request is still loading.
         """
         scheduler = self._core.scheduler
         requests = [r for r in self.loaded if scheduler.requests.get(r.request_id) is r]
@@ -408,11 +420,12 @@ class ConnectorScheduler(SchedulerPlugin):
         self.weight_checks.poll()
 
     def _break_deadlock(self) -> None:
-        """Undo one load if no request can run.
+        """If no request is running, free the blocks of one request that was loaded from the pool
+        but could not start, so that the others can use those blocks.
 
         vLLM reserves too few blocks for the sliding windows of a loaded request's first step, and
-        cannot preempt a request that has not run yet. So several loaded requests can wait for each
-        other's blocks for ever.
+        cannot preempt a request that has not run yet. So several loaded requests could otherwise
+        wait for each other's blocks for ever.
         """
         requests = self._requests.values()
         if not any(map(self._is_under_way, requests)):
@@ -433,8 +446,9 @@ class ConnectorScheduler(SchedulerPlugin):
         """Check a request that vLLM has just started or resumed, and stop saving it if its KV may
         not match its keys.
 
-        That can happen when it builds on KV from earlier weights, another adapter content, or
-        before an invalidation.
+        That is so if the request builds on KV that may come from earlier weights, from other
+        weights of its LoRA adapter, from before an invalidation, or from another connector's load
+        that may still fail.
         """
         lora = request.lora_request
         if lora is not None and has(Ability.ADAPTERS) and lora.load_inplace:

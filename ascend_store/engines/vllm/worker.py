@@ -50,11 +50,13 @@ vLLM's worker, and find its `ConnectorWorker` here.
 
 
 def _registry_key(config: "VllmConfig", position: int) -> object:
-    """Return the key of a `ConnectorWorker` in `_workers`.
+    """Return the key under which the `ConnectorWorker` for this config is stored in `_workers`.
 
-    The parallel config is the one object that a worker shares with the copies of its config that a
-    MultiConnector's children get. The `instance_id` is not usable: under the `uni` executor, the
-    engine core assigns a new one to the worker's config after it has started.
+    The key is the identity of the parallel config, together with the connector's `position` in a
+    MultiConnector. Each child of a MultiConnector gets a copy of the worker's config, and the
+    parallel config is the one object that those copies share with the original. The `instance_id`
+    would not work, because under the `uni` executor the engine core assigns a new one to the
+    worker's config after it has started.
     """
     return id(config.parallel_config), position
 
@@ -71,7 +73,12 @@ class ConnectorWorker:
         tensors: Mapping[str, object],
         position: int,
     ) -> None:
-        """`position` is the connector's index among a MultiConnector's children, or 0."""
+        """Work out this rank's layout from its KV cache `tensors`, open a client of the pool, and
+        start hashing the weight files.
+
+        `position` is the connector's index among a MultiConnector's children, or 0. Raises
+        `UnsupportedError` if the pool cannot store these tensors.
+        """
         groups = [cache_config.kv_cache_groups[i] for i in stored.group_ids]
         _check_every_cache_is_known(cache_config, tensors)
         specs = {name: spec for group in groups for name, spec in group.kv_cache_specs.items()}
@@ -136,9 +143,10 @@ class ConnectorWorker:
         return self._handshake
 
     def begin_step(self, step: ConnectorMetadata) -> None:
-        """Start the step's loads, and queue its saves.
+        """Start the step's loads, and queue its saves for `start_saves`.
 
-        vLLM's `start_load_kv` would be too late, since it follows the forward pass.
+        The loads start here because vLLM calls `start_load_kv` only after the forward pass, which
+        would be too late.
         """
         self._idle, self._worker.loads_cancelled_through = step.idle, step.last_stale_load
         self._worker.submit((job for job in step.jobs if job.is_load), self._cache)
@@ -166,9 +174,11 @@ class ConnectorWorker:
         return outcomes
 
     def drain(self, jobs: list[Job], last_job_id: int) -> list[JobOutcome]:
-        """Run `jobs`, wait for all copies up to a timeout, and return the outcomes.
+        """Run `jobs`, wait for all copies up to a timeout, and return the outcomes of the ended
+        jobs.
 
-        Afterwards, no save with an id up to `last_job_id` reads its blocks.
+        Any save that is then unfinished and has an id up to `last_job_id` is cancelled, so the
+        caller may free the blocks of those saves.
         """
         self._worker.submit(jobs, self._cache)
         self._worker.wait_for_all(self._drain_timeout_s)
@@ -196,7 +206,12 @@ class ConnectorWorker:
 
 
 def _check_every_cache_is_known(config: "KVCacheConfig", tensors: Mapping[str, object]) -> None:
-    """Raise if a cache is in no group. Every hit would omit it, and the output would be wrong."""
+    """Raise `UnsupportedError` if one of `tensors` belongs to no KV cache group, or if a group's
+    layer has no tensor.
+
+    The pool stores only the groups, so every hit would omit such a tensor, and the model's output
+    would be wrong.
+    """
     named = {name for group in config.kv_cache_groups for name in group.layer_names}
     if missing := sorted(named - set(tensors)):
         raise UnsupportedError(f"the engine gave the pool no tensor for {missing[0]}")

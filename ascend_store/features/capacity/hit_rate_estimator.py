@@ -140,15 +140,16 @@ class _Reuses(NamedTuple):
     """
     run: Ints
     """For each reused stretch of pages or checkpoint, the number of the run that it belonged to
-    before the reuse.
+    before the reuse. A *run* here is the pages of one access that have the same eviction score.
     """
     num_tokens: Floats
     """For each reused stretch of pages or checkpoint, the tokens of prefill that a hit on it
     saves.
     """
     size_bytes: Floats
-    """For each reused stretch of pages or checkpoint, the bytes by which the reuse shrinks the run
-    that it came from.
+    """For each reused stretch of pages or checkpoint, the bytes to subtract from the size of its
+    earlier run, because the reuse moves them to a new run. This is 0 for a checkpoint that the
+    access does not save again.
     """
     is_checkpoint: Flags
 

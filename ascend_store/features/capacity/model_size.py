@@ -43,9 +43,13 @@ _DERIVED_HEAD_DIM |= {"smollm3", "olmo2", "olmo3", "cohere", "cohere2", "ernie4_
 _GPT2_KEYS = {"num_hidden_layers": "n_layer", "hidden_size": "n_embd"}
 _GPT2_KEYS |= {"num_attention_heads": "n_head", "num_key_value_heads": "n_head"}
 _GEMMA3_DEFAULTS = {"num_key_value_heads": 4, "head_dim": 256}
-"""Gemma 3's published configs omit the keys that have these default values."""
+"""The values to assume for keys that a Gemma 3 config lacks. Its published configs omit these keys
+when they have the default values.
+"""
 _ACTIVATION_BYTES = 2
-"""Engines compute in 16 bits by default, even if the weights are stored as float32."""
+"""The default size in bytes of one element of the KV cache. It is 2 because engines compute in 16
+bits by default, even if the weights are stored as float32.
+"""
 
 
 class ModelSize(NamedTuple):

@@ -36,7 +36,11 @@ class AscendKey(NamedTuple):
 
 
 def _keys_with(treatment: KeyTreatment, reasons: Mapping[str, str]) -> dict[str, AscendKey]:
-    """Expand a table in which each key lists several settings, separated by spaces."""
+    """Return an `AscendKey` with this `treatment` for each setting that `reasons` names.
+
+    Each key of `reasons` lists one or more settings, separated by spaces, and its value is the
+    explanation that they share.
+    """
     return {
         name: AscendKey(treatment, why) for names, why in reasons.items() for name in names.split()
     }

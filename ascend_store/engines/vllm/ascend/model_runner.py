@@ -13,7 +13,9 @@ if TYPE_CHECKING:
     from vllm.v1.kv_cache_interface import KVCacheSpec
 
 PLAIN_BACKENDS = {"AscendAttentionBackend", "AscendFABackend", "AscendFlashAttentionBackend"}
-"""The attention backends whose K and V bytes follow the tensors' shapes, unless quantised."""
+"""The Ascend attention backends that store K and V in the order that the tensors' shapes imply, as
+long as the cache is not quantised.
+"""
 ORDER_FLAGS = ("enable_kv_nz", "fa_quant_layer")
 """The attributes of a vllm-ascend attention kernel that, if set, make it store a block in Ascend's
 tiled NZ format. The tensor's shape does not reveal that format.
@@ -23,9 +25,9 @@ tiled NZ format. The tensor's shape does not reveal that format.
 class AscendHooks:
     """A mixin with the connector methods that only vllm-ascend's model runner calls.
 
-    The runner's other hooks serve loads within a step or layer by layer, and are left undefined.
-    The pool's loads end before their request is scheduled, so the runner copies the request's Mamba
-    state only after the load.
+    The runner also has hooks for connectors that load within a step or layer by layer. Those are
+    left undefined, because the pool's loads end before their request is scheduled. For the same
+    reason, the runner copies a request's Mamba state only after the load has written it.
     """
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:

@@ -173,7 +173,8 @@ def prefill_reply_without_pool(request: "Request", role: str) -> Params | None:
 def _is_prefill(request: "Request", role: str) -> bool:
     """Return whether the request is the prefill side of a P/D transfer.
 
-    Some proxies set no parameter, and only request a single token from a producer.
+    `do_remote_decode` normally says so. Some proxies do not set it, so a request without it also
+    counts if it asks a `kv_producer` engine for a single token.
     """
     is_implied = role == "kv_producer" and request.max_tokens == 1 and not request.pooling_params
     remote_decode = params_of(request).get("do_remote_decode", is_implied)

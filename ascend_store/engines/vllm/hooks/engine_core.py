@@ -76,7 +76,10 @@ class EngineCoreHooks:
             patcher.wrap(core, "EngineCore.post_step", self._post_step)
 
     def _watch_local_model(self) -> None:
-        """Notice a trainer in this process that calls the model's `load_weights` directly."""
+        """Wrap the model's `load_weights`, so that a call stops the use of the pool until the
+        weights are hashed again. A trainer in the engine's own process may call that method
+        directly.
+        """
 
         def load_weights(call: Call, *args: object, **kwargs: object) -> object:
             self._weight_checks.mark_unverified()
@@ -114,7 +117,9 @@ class EngineCoreHooks:
                 queue.not_empty.wait(seconds)
 
     def _drain_if_idle(self) -> None:
-        """Finish the last saves, since an in-process engine is not stepped after its last token."""
+        """If no request is unfinished, complete the remaining saves now. An engine that runs in its
+        caller's process is not stepped after its last token, so no later step would complete them.
+        """
         if not self._core.scheduler.has_unfinished_requests():
             self._connector.drain_saves()
 

@@ -49,7 +49,9 @@ class _Fingerprint(NamedTuple):
     content: str
     """A digest of the adapter's config and weights, and of the engine's LoRA options."""
     time: float
-    """A monotonic time at or after which the check read the files' metadata (`stamps`)."""
+    """The monotonic time as of which this digest is known to match the adapter's files. The check
+    read the files' metadata (`stamps`) at or after that time.
+    """
 
 
 @dataclass
@@ -58,7 +60,9 @@ class _AdapterState:
 
     lora: "LoRARequest"
     loaded_after_ns: int
-    """A Unix time from before any worker read the adapter's files."""
+    """A Unix time from before any worker read the adapter's files. If the files changed after it,
+    they may differ from what the workers loaded.
+    """
     fingerprint: _Fingerprint | None = None
     is_readable: bool = False
     is_unverified: bool = False
@@ -94,8 +98,9 @@ class LoraFingerprints:
     def content(self, lora: "LoRARequest", since: float) -> str | None:
         """Return the adapter's digest, if its files were checked after the monotonic time `since`.
 
-        Otherwise start a check and return None. The result is also None if the request must bypass
-        the pool. `pending_since` distinguishes the two cases.
+        Otherwise start a check in the background, and return None. The result is also None if the
+        adapter's requests must bypass the pool, because its files are unreadable or may differ from
+        what the workers loaded. `pending_since` distinguishes the two cases.
         """
         adapter = self._track(lora, time.time_ns())
         self._collect_check(adapter)
@@ -198,7 +203,12 @@ class LoraFingerprints:
     def _fingerprint_files(
         self, lora: "LoRARequest", fingerprint: _Fingerprint | None, loaded_after_ns: int
     ) -> _Fingerprint:
-        """Hash the adapter's files, unless their stamps are unchanged. This runs in a thread."""
+        """Return a fingerprint of the adapter's files. This runs in a background thread.
+
+        If the files' metadata still matches the previous `fingerprint`, its digest is reused
+        instead of hashing them again. Raises `UnreadableWeightsError` if the files changed while
+        they were being loaded or hashed.
+        """
         started, folder = time.monotonic(), local_folder(lora.lora_path)
         files = [folder / "adapter_config.json", *weight_files(folder)]
         stamps = [FileStamp.of(path) for path in files]

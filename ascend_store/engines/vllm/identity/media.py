@@ -63,7 +63,11 @@ class _BloomFilter:
 
 
 class MediaTrust:
-    """Tracks, in the scheduler's process, which media identifiers clients have asserted."""
+    """Decides, in the scheduler's process, which of a request's media items the pool can trust.
+
+    It remembers every identifier that a client has *asserted*, which means supplied as a `uuid`
+    instead of letting vLLM hash the content. Such an identifier is never trusted.
+    """
 
     def __init__(self) -> None:
         self._asserted = _BloomFilter()
@@ -123,18 +127,20 @@ def _cache_keys(feature: Any) -> set[str]:
 
 
 class _FrontEndRecorder:
-    """Records, in the front end, which media identifiers were computed and which were asserted.
+    """Records which media identifiers vLLM computed from the content, and which a client supplied.
 
-    Its methods run both on the renderer's threads and on the event loop's thread.
+    It lives in the front end, which is the process that hashes the media. Its methods take a lock,
+    because they run both on the renderer's threads and on the event loop's thread.
     """
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._asserted = _BloomFilter()
         self._computed: OrderedDict[int, str] = OrderedDict()
-        """The recently computed identifiers, by the `id` of the string object.
+        """The media identifiers that vLLM recently computed from content, by the `id` of the string
+        object.
 
-        A client can send an equal string, but never the same object.
+        The key is the `id` because a client can send an equal string, but never the same object.
         """
 
     def record_hashes(self, inputs: Any, hashes: dict[str, list[str]]) -> None:
@@ -169,10 +175,11 @@ class _FrontEndRecorder:
 
 @functools.cache
 def watch_front_end() -> None:
-    """Make this process list the media hashes that it computes. No hash or cache key changes.
+    """Patch this process so that each request that it sends to the engine core lists the media
+    hashes that vLLM computed from content. No hash or cache key changes.
 
-    This patches two classes, because a front end builds no connector that could reach the
-    instances.
+    The patches apply to two classes instead of their instances, because vLLM's front end builds no
+    connector that could reach the instances.
     """
     if not has(Ability.MEDIA):
         return
@@ -190,7 +197,9 @@ def watch_front_end() -> None:
 
 
 def _with_observer(observe: Call) -> Call:
-    """Return a wrapper that calls the method, and then `observe(instance, result)`."""
+    """Return a wrapper for `Patcher.wrap_class` that runs the original method, calls
+    `observe(instance, result)`, and returns the method's result unchanged.
+    """
 
     def around(method: Call, instance: object, *args: object, **kwargs: object) -> object:
         result = method(instance, *args, **kwargs)

@@ -145,8 +145,8 @@ def engine_fields(config: "VllmConfig", layers: dict[str, dict[str, str]]) -> di
 def model_fields(config: "VllmConfig") -> dict[str, object]:
     """Return the namespace fields from the configs of the model and its drafter.
 
-    This runs on a worker: building a model changes its config, and the scheduler's process sees
-    that change only at TP 1.
+    Call this on a worker, because building a model changes its config, and the scheduler's process
+    sees that change only at TP 1.
     """
     return {
         prefix + name: value
@@ -210,7 +210,11 @@ def block_hash_scheme(core: "EngineCore", spec: CacheSpec) -> BlockHashScheme | 
 
 
 def started_ns(config: "VllmConfig") -> int | None:
-    """Return a Unix time from before the engine loaded anything, taken from its `instance_id`."""
+    """Return a Unix time, in nanoseconds, from before the engine loaded any file.
+
+    The time is read from the start of vLLM's `instance_id`. The result is None if that id does not
+    begin with a timestamp.
+    """
     started = re.match(r"\d{18,}", config.instance_id)
     return int(started[0]) if started else None
 
@@ -235,7 +239,13 @@ def loaded_weights_digest(
 def code_fields(
     config: "VllmConfig", classes: Iterable[type], loaded_after_ns: int | None
 ) -> dict[str, object]:
-    """Return the fields for the model's custom code and media processor. This reads files."""
+    """Return the namespace fields that identify the model's custom code and, for a multimodal
+    model, its media processor and its encoder's fp8 scales. This blocks while it hashes their
+    files.
+
+    `classes` are the classes of the loaded model. `loaded_after_ns` is a Unix time from before the
+    engine read the files, and is used to detect files that have changed since.
+    """
     folders = []
     for model in _model_configs(config).values():
         if model.trust_remote_code:

@@ -220,10 +220,11 @@ class NamespaceManager:
         self._store.pause_saving()
 
     def on_digest_dropped(self) -> None:
-        """Handle the cancellation of hashing the live weights, by a call that may change them.
+        """Stop using the pool until the live weights are hashed again, because their hashing was
+        cancelled ahead of a call that may change them.
 
-        It is then unknown which weights computed the engine's existing KV, so that KV is marked as
-        stale.
+        Without that digest, it is unknown which weights computed the engine's existing KV, so that
+        KV is marked as stale.
         """
         self.mark_weights_unverified()
         self.mark_kv_stale()
@@ -236,9 +237,9 @@ class NamespaceManager:
     def on_weights_hashed(self, live_digest: str, has_marked_kv_stale: bool) -> None:
         """Resume using the pool, given a new digest of the live weights.
 
-        The digest decides the weights' name in the namespace (see `WeightName`). If it shows a
-        change, the engine's existing KV is marked as stale, unless the caller `has_marked_kv_stale`
-        already.
+        The digest decides the weights' name in the namespace (see `WeightName`). If it differs from
+        the previous digest, the engine's existing KV is marked as stale. The caller passes
+        `has_marked_kv_stale` as True if it has already done that for this change.
         """
         before, self._weights_are_unverified = self.weights.name, False
         if self.weights.check(live_digest) and not has_marked_kv_stale:

@@ -32,11 +32,12 @@ class StaleCacheTracker:
         self._has_embeddings |= bool(request.mm_features)
 
     def taint(self, request: "Request", has_own_hit: bool, has_foreign_hit: bool) -> bool:
-        """Return whether the request's KV may depend on earlier weights.
+        """Return whether the request's KV may depend on earlier weights of the model or of its LoRA
+        adapter, and so must not be saved.
 
         `has_own_hit` means a hit in vLLM's prefix cache, and `has_foreign_hit` a hit from another
-        connector. If the request brings stale KV into the prefix cache, this marks that cache as
-        stale.
+        connector. If the stale data comes from another connector or from the encoder cache, this
+        also marks the prefix cache as stale, because the request's blocks will enter it.
         """
         # Another connector's store does not learn of a weight change, and no reset here empties it.
         if (has_foreign_hit and self._weights_have_changed) or (

@@ -30,7 +30,11 @@ class WeightChecks:
         rpc: Callable[..., list[Any]],
         has_requests: Callable[[], bool],
     ) -> None:
-        """`rpc` runs one of `worker.py`'s `rpc_` functions on every worker."""
+        """Make the workers start their first digest of the live weights.
+
+        `rpc` runs one of `worker.py`'s `rpc_` functions on every worker. `has_requests` returns
+        whether any request is running or waiting in the engine.
+        """
         self._namespaces, self._rpc, self._has_requests = namespaces, rpc, has_requests
         self.is_in_deep_sleep = False
         """Whether a sleep at level 2 has discarded the weights, and no step has run since."""
@@ -45,8 +49,10 @@ class WeightChecks:
         """Finish or cancel the hashing of the live weights, before a call that may change or unmap
         them.
 
-        This waits for the digest only as long as no request is delayed. Otherwise it cancels the
-        digest, and it is then unknown which weights computed the engine's existing KV.
+        This waits for the digest up to `_FINISH_TIMEOUT_S`. If the engine has a request and is not
+        falling asleep, it stops waiting early, so that the request is not delayed. An unfinished
+        digest is cancelled, and the engine's existing KV is then marked as stale, because it is
+        unknown which weights computed it.
         """
         deadline = time.monotonic() + _FINISH_TIMEOUT_S
         while self._is_hashing and not self._collect_live(_FINISH_POLL_S):

@@ -20,7 +20,10 @@ logger = logging.getLogger(__name__)
 
 
 class FileDigests(NamedTuple):
-    """A worker's digests of the files on its host. An error is "" if there was none."""
+    """A worker's digests of the weight files and of the model's code on its host.
+
+    Each `_error` field says why that digest failed, or is "" if it did not fail.
+    """
 
     weights: str
     """The digest of the weight files. It is empty if this worker skipped them or failed."""
@@ -39,7 +42,10 @@ class WorkerDigests:
     def __init__(
         self, config: "VllmConfig", model: torch.nn.Module | None, hashes_weight_files: bool
     ) -> None:
-        """Start hashing the weight files. Call this after they are loaded, to overlap warm-up."""
+        """Start hashing the weight files in the background, if `hashes_weight_files` is true.
+
+        Call this right after the weights are loaded, so that the hashing overlaps vLLM's warm-up.
+        """
         self._config, self._started_ns = config, namespace_fields.started_ns(config)
         work = partial(namespace_fields.loaded_weights_digest, config, self._started_ns, model)
         self._weight_files: Future[str] = in_background(work if hashes_weight_files else str)

@@ -57,9 +57,10 @@ class CacheInvalidator:
         return self._awaits_epoch or bool(self._reason_to_drop)
 
     def on_match(self, request: "Request") -> None:
-        """Decide anew whether a request is outdated, when vLLM matches it against the caches.
+        """Mark or unmark a request as outdated, which means that its KV may depend on KV from
+        before an invalidation. Call this when vLLM looks for the request's cache hits.
 
-        The request holds no blocks at that point. So it can get KV from before an invalidation only
+        The request holds no blocks at that point, so it is outdated only if such KV may reach it
         through a transfer from a prefill engine.
         """
         if self._siblings.may_bring_outdated_kv(request):
@@ -88,9 +89,10 @@ class CacheInvalidator:
 
     def on_invalidation(self) -> None:
         """Record that the namespace was invalidated, so that the next `apply` empties vLLM's prefix
-        cache.
+        cache, and start ignoring the hits of other connectors that may hold invalidated KV.
 
-        This can be called in the middle of a pass, since every lookup's reply carries the epoch.
+        The cache is not emptied here, because every lookup's reply carries the epoch, so this can
+        be called in the middle of a pass of vLLM's scheduler.
         """
         self._reason_to_drop = "the pool's pages were invalidated"
         self._siblings.mute_after_invalidation(self.has_used_pool)

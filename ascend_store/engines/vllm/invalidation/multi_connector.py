@@ -59,7 +59,9 @@ class SiblingConnectors:
             )
 
     def may_bring_outdated_kv(self, request: "Request") -> bool:
-        """Return whether a prefill engine may have computed this prompt before the invalidation."""
+        """Return whether the request gets its KV from a prefill engine that may have computed it
+        before the latest invalidation.
+        """
         return time.monotonic() < self._transfers_are_suspect_until and is_remote_prefill(request)
 
 

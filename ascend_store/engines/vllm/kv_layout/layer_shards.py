@@ -27,8 +27,9 @@ _PLAIN_QUANT_MODES = ("NONE", "FP8_PER_TENSOR")
 def count_replicas(models: Iterable[torch.nn.Module]) -> dict[str, int]:
     """Return, by attention layer name, how many ranks hold a copy of each KV head.
 
-    The count comes from the QKV projection in the same parent module. A `KVCacheSpec` has only this
-    rank's heads, and model configs state a layer's total in too many different ways.
+    The count is read from the QKV projection in the layer's parent module, because a `KVCacheSpec`
+    has only this rank's heads, and model configs state a layer's total in too many different ways.
+    A layer whose count cannot be read that way is left out.
     """
     counts = {}
     for parent in (module for model in models for module in model.modules()):

@@ -75,7 +75,9 @@ def has(ability: Ability) -> bool:
 
 
 def installed_versions() -> str:
-    """Return the release of vLLM, and that of vllm-ascend where it is the platform."""
+    """Return a text that names the installed version of vLLM, and also that of vllm-ascend if it is
+    the active platform.
+    """
     from vllm import __version__
 
     if ascend := _ascend_version():

@@ -43,7 +43,12 @@ class SchedulerSide(Protocol):
 
 
 def extra_keys(generate: Call, request: "Request", starts: range) -> list[object]:
-    """Return vLLM's extra hash keys (LoRA, media, salt) for each block that begins at `starts`."""
+    """Return, for each block, the extra keys that vLLM hashes beside its tokens (LoRA, media,
+    salt).
+
+    `starts` has each block's first token position, and `generate` is vLLM's function that computes
+    the keys of one block.
+    """
     per_block, next_mm_index = [], 0
     for start in starts:
         keys, next_mm_index = generate(request, start, start + starts.step, next_mm_index)
@@ -97,7 +102,9 @@ class VllmCompat:
         return media_config.video_pruning_method
 
     def lora_embedding_modules(self, lora_config: Any) -> object:
-        """Return whether LoRA adapters apply to embeddings, for their fingerprints."""
+        """Return the engine's option for whether LoRA adapters apply to the embedding layers. The
+        option is a part of each adapter's digest.
+        """
         return lora_config.enable_embedding_modules
 
     def kv_hints(self, request: "Request") -> Any:
@@ -125,7 +132,9 @@ class VllmCompat:
         scheduler._unreserve_parked(request)
 
     def refresh_queued_workload(self, scheduler: Any, request: "Request") -> None:
-        """Make vLLM recount the request's uncomputed tokens."""
+        """Make vLLM update its count of queued, uncomputed tokens for this request, after the
+        request's load was undone.
+        """
         scheduler._refresh_queued_workload(request)
 
     def connector_base(self) -> type:
@@ -187,9 +196,11 @@ class VllmCompat:
     def extra_event_fields(
         self, manager: "KVCacheManager", request: "Request", starts: range
     ) -> dict[str, object]:
-        """Return the `BlockStored` fields, other than tokens, that these blocks' hashes cover.
+        """Return the fields of a `BlockStored` KV event that hold what these blocks' hashes cover
+        besides the blocks' own tokens: the extra keys, and any lookahead tokens.
 
-        A router needs them to compute the same hashes. `starts` has each block's first position.
+        A router needs those fields to compute the same hashes. `starts` has each block's first
+        position.
         """
         from vllm.v1.core.kv_cache_utils import to_event_extra_keys
 
@@ -202,18 +213,21 @@ class VllmCompat:
         return {"extra_keys": to_event_extra_keys(keys), "lookahead_token_ids": lookahead_ids}
 
     def clear_failed_load(self, request: "Request") -> None:
-        """Let the connector defer this request again.
+        """Clear the request's `has_failed_kv_load` flag, so that the connector can again ask vLLM
+        to retry the request in a later step.
 
-        After a failed load, vLLM treats any result of `get_num_new_matched_tokens` as a miss, even
-        None. Clearing the flag is safe, because the store scheduler offers such a request no second
-        load. Earlier releases never read this flag.
+        While the flag is set, vLLM treats any result of `get_num_new_matched_tokens` as a miss,
+        even the None that asks for a retry. Clearing the flag is safe, because the store scheduler
+        offers such a request no second load. Earlier releases never read this flag.
         """
         request.has_failed_kv_load = False
 
     def detached_checkpoints(self, step: "SchedulerOutput") -> "Checkpoints | None":
-        """Return the Mamba states that the step's kernels export from the middle of a prefill.
+        """Return the blocks, outside any block table, to which this step writes Mamba states from
+        the middle of a prefill.
 
-        Earlier releases keep those in the request's block table.
+        The result is None on earlier releases, because they keep those states in the request's
+        block table.
         """
         return getattr(step, "mamba_prefill_checkpoints", None)
 

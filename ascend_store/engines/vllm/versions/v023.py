@@ -76,9 +76,11 @@ class Vllm023Compat(VllmCompat):
         """Do nothing, since vLLM 0.23 keeps no count of its queued requests' uncomputed tokens."""
 
     def connector_base(self) -> type:
-        """Return a base class without `SupportsHMA`.
+        """Return the connector's base class for vLLM 0.23, which reports ended loads through
+        `get_finished`.
 
-        vLLM then puts sliding-window layers into the same group as the full-attention layers.
+        The class leaves out `SupportsHMA` (support for the hybrid memory allocator), so vLLM puts
+        sliding-window layers into the same group as the full-attention layers.
         """
         from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1
 
@@ -188,9 +190,11 @@ class Vllm023Compat(VllmCompat):
 
 @functools.cache
 def _fix_hash_seed() -> None:
-    """Seed SHA-256 block hashes as PYTHONHASHSEED=0 would, instead of at random.
+    """Make vLLM seed its SHA-256 block hashes as PYTHONHASHSEED=0 would, instead of at random, so
+    that engines compute the same hashes. An explicit PYTHONHASHSEED still applies.
 
-    Later releases use a fixed seed too. The engine core sets the seed right after the handshake.
+    Later releases use a fixed seed by themselves. This wraps `init_none_hash`, with which the
+    engine core sets the seed right after the handshake.
     """
     from vllm.v1.core import kv_cache_utils
     from vllm.v1.engine import core
@@ -229,7 +233,8 @@ def _lookahead_tokens(config: "VllmConfig") -> int:
 def _kv_cache_layout() -> str:
     """Return the namespace field for the order of the KV cache's dimensions.
 
-    This release has no layout setting. Apart from ROCm's shuffle, the strides define the layout.
+    vLLM 0.23 has no layout setting, so the field says only whether ROCm's shuffled layout is on.
+    Any other layout is fully described by the tensors' strides.
     """
     from vllm import envs
 

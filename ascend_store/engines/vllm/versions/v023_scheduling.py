@@ -25,17 +25,20 @@ class Vllm023Scheduling:
             patcher.assign(scheduler, "Scheduler._disable_preemption", False)
 
     def _has_finished_requests(self, call: Call, *args: object, **kwargs: object) -> bool:
-        """Keep the engine stepping while saves reference blocks.
+        """Wrap vLLM's `has_finished_requests` so that it is also True while saves reference blocks.
 
-        An idle engine would otherwise never send its last saves, nor free their blocks.
+        That keeps the engine stepping. An idle engine would otherwise never send its last saves,
+        nor free their blocks.
         """
         return call(*args, **kwargs) or self._connector.store.jobs.num_referenced_blocks > 0
 
     def _schedule(self, call: Call, *args: object, **kwargs: object) -> object:
-        """Move skipped requests that hold no blocks back to the ordinary queue, and run the pass.
+        """Move the requests that hold no blocks from vLLM's `skipped_waiting` queue back to its
+        `waiting` queue, and then run vLLM's `schedule`.
 
-        vLLM stops at the first request for which it cannot allocate blocks. That would deadlock if
-        a loaded request further back in the queue held the blocks that the first one waits for.
+        vLLM stops at the first request for which it cannot allocate blocks. Without the move, it
+        would deadlock if a request further back in `skipped_waiting`, already loaded from the pool,
+        held the blocks that the first one waits for.
         """
         scheduler = self._scheduler
         if self._connector.loaded and (
@@ -75,10 +78,12 @@ class Vllm023Scheduling:
         return outputs
 
     def _undo_failed_loads(self, outputs: dict[int, Any]) -> None:
-        """Recompute each request whose load failed from its first token, or fail the request.
+        """Make each request whose load from the pool failed start again from its first token. If
+        the engine is set to fail such requests, finish it with an error in `outputs` instead.
 
-        vLLM's own mechanism is not safe here. A worker can only report the blocks that failed, and
-        vLLM resumes at the first of them, even if the sliding window before it was never loaded.
+        vLLM 0.23's own recovery is not safe here. A worker can only report the blocks that failed,
+        and vLLM resumes at the first of them, even if the sliding window before it was never
+        loaded.
         """
         from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs
         from vllm.v1.request import RequestStatus

@@ -16,7 +16,11 @@ if TYPE_CHECKING:
 
 
 class Vllm035Compat(VllmCompat):
-    """Implements `split_states`, which this release's `MambaSpec` lacks."""
+    """The release-specific operations for vLLM 0.35.
+
+    It implements `split_states` itself, because this release's `MambaSpec` has no method that
+    splits a Mamba layer's cache into its separate states.
+    """
 
     name = "0.35"
     needs: ClassVar[Needs] = interface.SINCE_0_35
