@@ -23,10 +23,12 @@ _encoder = msgspec.msgpack.Encoder()
 
 
 class Channel(Generic[T]):
-    """Sends and receives msgpack messages, each preceded by its length in four bytes.
+    """A non-blocking connection that sends and receives msgpack messages, each preceded by its
+    length in four bytes.
 
-    To receive, call `fill` and then `take`. What the socket does not accept at once is queued, and
-    the owner calls `flush` while there is a `backlog`.
+    To receive, call `fill` to read from the socket, and then `take` to get the messages. When
+    sending, any bytes that the socket does not accept at once are queued, so the channel's owner
+    must call `flush` until `backlog` is 0.
     """
 
     def __init__(self, sock: socket.socket, decoder: msgspec.msgpack.Decoder[T]) -> None:
@@ -40,12 +42,14 @@ class Channel(Generic[T]):
         must set this attribute to None.
         """
         self.may_have_been_full = False
-        """Whether the socket's buffer may have been full, in which case the peer may still have
-        unsent messages. The code that reads this flag resets it.
+        """Whether so much data has arrived in one burst that the socket's buffer may have filled
+        up. If so, the peer may still have messages queued although the socket is now empty. The
+        channel only sets this flag, and the code that reads it must reset it.
         """
         self._occupied_bytes = 0
-        """An estimate of how much of the socket's buffer the data took that has been read since the
-        socket was last empty.
+        """An estimate of the space that the recently received data took up in the kernel's socket
+        buffer. It counts all data read since the socket was last empty, and decides whether to set
+        `may_have_been_full`.
         """
         self._decoder = decoder
         self._buffer = memoryview(bytearray(1 << 18))

@@ -20,9 +20,11 @@ OnMessage = Callable[["ChildProcess", Any], None]
 
 
 class ChildProcess:
-    """A Python module that runs as a child process, with a unix socket as its standard input.
+    """The parent's handle on a child process that runs a Python module. The two exchange messages
+    over a unix socket, which is the child's standard input.
 
-    Only `wait` blocks. When the child closes its socket, the handle reports a `FatalError`.
+    Of the methods, only `wait` blocks. When the child closes its socket, the handle passes a
+    `FatalError` message to the `on_message` callback.
     """
 
     def __init__(
@@ -62,8 +64,8 @@ class ChildProcess:
 
     @property
     def has_exited(self) -> bool:
-        """Whether the child has exited. Until then it may write to shared memory, even after
-        SIGKILL.
+        """Whether the child has exited. A child that has been sent SIGKILL but has not yet exited
+        may still write to shared memory.
         """
         return self._process.poll() is not None
 
@@ -74,9 +76,10 @@ class ChildProcess:
             self._loop.watch(self._channel, self._on_socket_ready)
 
     def end(self, signal_number: int = signal.SIGKILL) -> None:
-        """Signal the child and close the channel.
+        """Send the child a signal, and close the channel to it, without waiting for it to exit.
 
-        A tier's child ignores SIGTERM, and shuts down because its socket has closed.
+        Closing the channel matters with SIGTERM, because the child process of a lower tier ignores
+        that signal and shuts down only when its socket closes.
         """
         self._process.send_signal(signal_number)
         self._loop.close(self._channel)

@@ -31,13 +31,17 @@ class EventLoop:
         self._selector = selectors.DefaultSelector()
 
     def on_readable(self, descriptor: int, handler: Handler) -> None:
-        """Run `handler` in every turn in which the descriptor is readable."""
+        """Start watching a descriptor, so that each call of `turn` runs `handler` if the descriptor
+        is readable.
+        """
         self._selector.register(descriptor, selectors.EVENT_READ, handler)
 
     def watch(self, channel: Channel[Any], handler: Handler, reading: bool = True) -> None:
-        """Run `handler` when the channel can be read, or can send some of its backlog.
+        """Start or update the watch on a channel. `handler` runs when the channel has queued bytes
+        and its socket can accept some, and, if `reading` is true, when there is data to read.
 
-        Call this again whenever the backlog may have changed.
+        Call this again whenever the channel's `backlog` may have changed, because the loop waits
+        for the socket to become writable only if there was a backlog at the last call.
         """
         events = selectors.EVENT_WRITE if channel.backlog else 0
         events |= selectors.EVENT_READ if reading else 0

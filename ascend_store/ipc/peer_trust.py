@@ -22,7 +22,10 @@ from ascend_store.utils import mounts
 
 _CREDENTIALS = struct.Struct("iII")
 _SYSTEM_GROUPS = range(1, 1000)
-"""Groups such as `users` and `video`, which people share without trusting each other."""
+"""The ids of system groups, such as `users` and `video`. Unrelated users belong to them, so sharing
+one with the process that listens on a node's socket is no reason to trust that process. The
+exception is a socket directory that is a mount point, as in a Pod with a sidecar.
+"""
 _NOBODY = 65534
 """The id that the kernel reports for a user or group that this user namespace does not map."""
 _MAX_LINKS = 40
@@ -56,7 +59,10 @@ def peer_pid(sock: socket.socket) -> int:
 
 
 def check_listener(sock: socket.socket, folder: Path) -> None:
-    """Raise `UntrustedListenerError` unless the listener is trusted. Call it before sending."""
+    """Raise `UntrustedListenerError` unless the process at the other end of `sock`, whose socket
+    file is in `folder`, may be trusted as this user's node. Call this after connecting and before
+    sending anything. The module's docstring says who is trusted.
+    """
     peer = peer_of(sock)
     if is_own_user_or_root(peer.uid) or _is_own_group(peer.gid, folder):
         return
@@ -111,10 +117,12 @@ def _may_be_anyone(number: int) -> bool:
 
 
 def _world_writable_folder(folder: Path, listener: int | None) -> Path | None:
-    """Return a folder through which any user could have put a socket in `folder`, if one exists.
+    """Return a world-writable folder on the path to `folder` through which any user could have
+    planted a socket in `folder`, or None if there is no such folder. `folder` itself does not count
+    if it belongs to the user `listener`.
 
-    Links are followed one at a time, because another user's link may lead to a folder that is
-    private to that user and so looks safe.
+    Symbolic links are followed one at a time, because another user's link may lead to a folder that
+    is private to that user and so looks safe.
     """
     mount_points = mounts.mount_points()
     here, remaining, num_links = Path("/"), list(reversed(folder.absolute().parts[1:])), 0

@@ -27,7 +27,9 @@ class PendingCalls(Generic[T]):
         return len(self._timing)
 
     def add(self, call: T, now: float = 0.0, timeout_s: float = inf) -> int:
-        """Add a call that is sent at `now`, and return the id for its message."""
+        """Store a call that is about to be sent, and return a new id, which the caller puts in the
+        message so that the reply can be matched to it. The call times out `timeout_s` after `now`.
+        """
         call_id = next(self._ids)
         self._calls[call_id] = call
         self._timing[call_id] = (now, timeout_s)
@@ -69,7 +71,9 @@ class PendingCalls(Generic[T]):
     def next_deadline(self, peer_ready_at: float = -inf) -> float:
         """Return the earliest time at which a call times out, or infinity if none can.
 
-        The timeout of a call that was sent before `peer_ready_at` counts from that time instead.
+        `peer_ready_at` is when the peer became able to answer. For a call that was sent earlier,
+        the timeout counts from `peer_ready_at`, so that the peer's startup does not count against
+        it.
         """
         deadlines = (
             max(sent_at, peer_ready_at) + timeout_s for sent_at, timeout_s in self._timing.values()

@@ -1,7 +1,8 @@
 """Creates and maps the memory that processes share.
 
-This module calls libc directly. Python's `mmap` keeps a descriptor that forked children would
-inherit, and holds the GIL while it populates. Conda's builds of Python lack `memfd_create`.
+This module calls libc directly, because Python's own functions fall short. Python's `mmap` keeps a
+descriptor that forked children would inherit, and holds the GIL while it pre-faults the memory.
+Conda's builds of Python lack `memfd_create`.
 """
 
 import ctypes
@@ -73,9 +74,11 @@ class SharedMapping:
         return True
 
     def make_huge(self, start: int, size_bytes: int) -> None:
-        """Ask the kernel to back a range with huge pages.
+        """Ask the kernel to back a range of the mapping with huge pages. The kernel may decline,
+        and no error is reported.
 
-        If it agrees, it allocates each huge page of which any byte has been written.
+        If it agrees, it allocates a whole huge page wherever at least one byte of that huge page
+        has already been written.
         """
         # For shared memory, MADV_DONTNEED only unmaps the pages from this process.
         for advice in (_MADV_COLLAPSE, mmap.MADV_DONTNEED):

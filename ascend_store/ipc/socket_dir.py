@@ -31,9 +31,12 @@ def prepare(folder: Path) -> None:
 
 
 def identity(folder: Path) -> str:
-    """Return a string that is equal for all processes that reach the same node.
+    """Return a string that identifies the socket directory `folder`, so that two processes can tell
+    whether they reach the same node.
 
-    It does not depend on the path under which a container has mounted the folder.
+    The string is made of the host's boot id and the folder's device and inode, so it does not
+    depend on the path under which a container has mounted the folder. If the folder cannot be used,
+    its path replaces the device and inode.
     """
     host = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
     with suppress(SettingsError):
@@ -77,9 +80,11 @@ def _admin_root() -> Path:
 
 
 def _check_private(folder: Path) -> None:
-    """Raise if `folder` is the default folder and is not private to this user.
+    """Raise `SettingsError` if `folder` is the default socket directory and is not private to this
+    user.
 
-    Any user could create the default folder first, and would then be sent this user's KV cache.
+    The check is needed because another user could create the default folder first and listen there,
+    and would then be sent this user's KV cache.
     """
     if folder == default_dir():
         stat = folder.lstat()

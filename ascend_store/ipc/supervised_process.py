@@ -75,7 +75,9 @@ class SupervisedProcess:
         return True
 
     def mark_healthy(self) -> None:
-        """Reset the backoff. Call this once the child has shown that it works."""
+        """Reset the delay between restarts, which grows with each failure of the child. Call this
+        once the child has shown that it works.
+        """
         self._backoff.reset()
 
     def send(self, message: Message) -> None:
@@ -84,7 +86,9 @@ class SupervisedProcess:
             self._child.send(message)
 
     def stop(self, timeout_s: float) -> None:
-        """End the child with `terminate`. This is not reported as a failure."""
+        """Stop the child, if one is running: send it SIGTERM, and then SIGKILL after at most
+        `timeout_s`. `on_failure` is not called.
+        """
         child, self._child = self._child, None
         if child is not None:
             terminate(child, timeout_s)

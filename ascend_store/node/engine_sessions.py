@@ -93,7 +93,8 @@ class EngineSessions(RuleObserver):
         save-only or off) filled in. If the lookup used another epoch, the returned result has no
         hits.
 
-        Call this last, since a search may learn of an invalidation from the backend.
+        Call this just before replying, because the node may learn of an invalidation while it
+        searches the backend for the lookup's pages.
         """
         epoch = self._rules.epoch(request.owner.namespace)
         if epoch != request.owner.epoch:

@@ -176,7 +176,10 @@ class LeaseScheduler:
             self._serve([lease])
 
     def end(self, client: ClientLeases, lease_id: int, commit: bool = False) -> None:
-        """End a lease. A request that has not been answered yet is answered as cancelled."""
+        """End a client's lease. With `commit`, the data that a save has written becomes valid. If
+        the node has not granted the lease yet because it is waiting for room or pages, it answers
+        the client's request as cancelled.
+        """
         if (lease := self._leases.get((client, lease_id))) is None:
             return
         if lease.state is LeaseState.GIVING_WAY:
@@ -302,9 +305,11 @@ class LeaseScheduler:
         return not (lacks_budget or self._is_behind(lease))
 
     def _is_behind(self, lease: PendingLease) -> bool:
-        """Return whether a reservation must wait for an earlier request of the same client.
+        """Return whether this lease is a reservation that must wait, because an earlier request of
+        the same client is still waiting for pages.
 
-        A client's reservations run one at a time, or each could take the room that another needs.
+        The node serves a client's reservations one at a time, because otherwise each could take
+        part of the room that another needs, and none would complete.
         """
         if not lease.is_reservation:
             return False
@@ -351,10 +356,11 @@ class LeaseScheduler:
         raise PoolError(Reason.DECLINED if was_declined and reason is Reason.POOL_FULL else reason)
 
     def recheck_lower_tiers(self, pages: PageRun) -> None:
-        """Queue a check that the lower tiers have those of a save's pages that were already in
-        memory. A tier that lacks one is sent it again.
+        """For those of a save's pages that are already in memory, queue a check that the lower
+        tiers have them too. A tier that lacks a page is sent it again.
 
-        An engine saves such a page again only if it did not find it, so a tier may lack it.
+        The check is worthwhile because an engine saves a page only if its lookup did not find it,
+        which suggests that a lower tier has lost the page.
         """
         if self._write_backs:
             rows = self._memory.present(pages)
@@ -363,7 +369,9 @@ class LeaseScheduler:
     # The steps of a load
 
     def lease_present_pages(self, lease: PendingLease, request: wire.ReadLeaseRequest) -> bool:
-        """Add to a load's lease its next pages that are in memory. Return whether to grant it.
+        """Lease to a load its next pages, for as long as they are in memory. Return whether the
+        node should now grant the lease to the client. That is so once all pages are leased or,
+        unless the request sets `every_page`, as soon as any are.
 
         Raise `PoolError` if the load is refused.
         """

@@ -1,4 +1,6 @@
-"""The RPCs that explain misses. They search other nodes for pages that one node never had."""
+"""The admin API's RPCs that explain why requests missed. When a node has no record of the pages
+that a request missed, they search the other nodes and similar namespaces for those pages.
+"""
 
 import asyncio
 import time
@@ -247,7 +249,9 @@ def _revised_misses(
 
 
 def _is_unexplained(miss: pb.Miss) -> bool:
-    """Return whether a search of other nodes and namespaces could find a better cause."""
+    """Return whether this miss's reason is inconclusive, so that a search of other nodes and
+    namespaces could find a better cause.
+    """
     return miss.reason == Reason.NOT_STORED or (miss.reason in UNEXPLAINED and miss.unproven)
 
 
@@ -341,6 +345,8 @@ def _namespace_message(rules: RuleStore, info: NamespaceInfo) -> pb.Namespace:
 
 
 def _num_that_fit(entries: Sequence[pb.Explanation | pb.Namespace]) -> int:
-    """Return how many leading entries fit in one reply. The first is always included."""
+    """Return how many of the leading entries fit in one reply of `_MAX_PAGE_BYTES`. The result is
+    at least 1, so that a listing makes progress even if one entry is larger than that.
+    """
     sizes = accumulate(entry.ByteSize() for entry in entries)
     return max(1, sum(size <= _MAX_PAGE_BYTES for size in sizes))

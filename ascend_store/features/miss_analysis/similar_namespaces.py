@@ -142,7 +142,10 @@ def _weights(info: NamespaceInfo) -> str:
 
 
 def _consequences(names: set[str]) -> Iterator[str]:
-    """Yield the fields that differ only because another of these differing fields does."""
+    """Given the names of the fields in which two namespaces differ, yield the names that need not
+    be reported, because their difference follows from that of another field. For example, the page
+    size differs whenever the block size does.
+    """
     for name in names:
         yield from _DERIVED_FIELDS.get(name, ())
     if names - {"layers", "tenant", "cache_prefix", "hash_probe", *_WEIGHT_FIELDS}:

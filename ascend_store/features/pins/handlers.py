@@ -117,7 +117,8 @@ class PinHandlers:
 def _page_sizes(hashed: HashedPrompt) -> dict[bytes, int]:
     """Return the size in bytes of each page that a hit on the whole prompt would load.
 
-    The key of each item is the page's block hash, with a prefix if the page is a checkpoint.
+    The result is keyed by each page's block hash. A checkpoint's hash is prefixed with
+    `b"checkpoint"`, so that it differs from that of the full-attention page at the same position.
     """
     spec, layout = hashed.namespace_info.spec, hashed.namespace_info.layout_entry.layout
     hashes = np.frombuffer(hashed.hashes, f"V{KEY_BYTES}")

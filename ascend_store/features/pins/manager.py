@@ -46,8 +46,9 @@ class PinnedChain:
     """A pinned prompt, as hashed for one namespace. A pin has one of these for each namespace that
     it covers.
 
-    A request resumes from the short page and the checkpoint at the position where earlier requests
-    forked. So all short pages and checkpoints near the prompt's end are pinned, if they are stored.
+    The pin retains the prompt's full pages, and also every stored short page and checkpoint near
+    the prompt's end. It needs all of the latter because a request's hit ends where earlier requests
+    forked, and that position is not known in advance.
     """
 
     pin_id: str
@@ -65,7 +66,10 @@ class PinnedChain:
 
     @property
     def extended(self) -> HashedPrompt:
-        """The pinned prompt followed by `extension`, as the prefix of a longer request."""
+        """The pinned prompt with the blocks of `extension` appended. Its token count is set just
+        past the last block, so that it stands for a longer request that can hit on all of these
+        blocks.
+        """
         spec, hashes = self.hashed.namespace_info.spec, self.hashed.hashes + self.extension
         num_tokens = len(hashes) // KEY_BYTES * spec.alignment + max(1, spec.lookahead)
         return self.hashed._replace(hashes=hashes, num_tokens=num_tokens)
@@ -90,7 +94,8 @@ class PinManager(NodeObserver, BackgroundTask):
     """Makes the operator's pins take effect on this node. It exempts each pinned prompt's pages
     from eviction, and fetches into memory those that are only in a lower tier.
 
-    It subscribes to the replicated rules itself, since only those carry a pin's prompts.
+    It learns of pins by listening to the node's store of replicated rules directly, because only
+    the rules in that store include a pin's prompts.
     """
 
     def __init__(self, context: HandlerContext) -> None:
@@ -104,8 +109,9 @@ class PinManager(NodeObserver, BackgroundTask):
         pins in one pass, because one command may invalidate a thousand namespaces.
         """
         self._by_end: dict[bytes, dict[int, dict[bytes, PinnedChain]]] = {}
-        """The pinned prompts, by the salt of their keys, then by the length of their keys in bytes,
-        and then by their last key. It finds the pinned prompts with which a lookup begins.
+        """An index with which to find the pinned prompts that a lookup's prompt begins with. It
+        lists each pinned prompt by the salt of its keys, then by the total length of its keys in
+        bytes, and then by its last key.
         """
         self._fetching: Iterator[Yield] = iter(())
         self._fetch_state: Yield | None = None
@@ -118,7 +124,10 @@ class PinManager(NodeObserver, BackgroundTask):
         return bool(self._stale or self._invalidated) or self._fetch_state is Yield.MORE
 
     def tick(self) -> None:
-        """Release expired pins, recompute outdated page keys, and do one slice of fetching."""
+        """Do the periodic work for pins. Release the pins that have expired, recompute the page
+        keys that are outdated, and advance the fetching of pinned pages from the lower tiers by one
+        short step.
+        """
         now, stop = self._context.rules.clock(), self._context.clock() + _SLICE_S
         for pin in self._pins.expired(now):
             self._remove(pin.id)
@@ -166,10 +175,12 @@ class PinManager(NodeObserver, BackgroundTask):
 
     @contextmanager
     def _drop_pin_on_error(self, pin_id: str) -> Iterator[None]:
-        """Log an exception and drop the pin that caused it.
+        """Return a context manager that catches any exception in its body, logs it, and drops the
+        pin `pin_id` from this node.
 
-        The rule may come from another release. Since rules are replicated and persistent, an
-        exception that escaped would recur on every node and after every restart.
+        A pin's rule may be unusable, for example because another release wrote it. Since rules are
+        replicated and persistent, an exception that escaped would recur on every node and after
+        every restart.
         """
         try:
             yield

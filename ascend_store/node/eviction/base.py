@@ -23,7 +23,8 @@ Any other page has its parent's row there, or `NONE` if the parent is not in mem
 class TenantEvictor(Protocol):
     """Keeps one tenant's evictable pages in the order in which they should be evicted.
 
-    It knows each page by its row in the index. It also offers leased pages, which callers skip.
+    It identifies each page by its row in the index. It does not know which pages are leased, so the
+    caller must skip those when it takes pages from `victims`.
     """
 
     def add(self, row: int, parent: int) -> None:
@@ -40,7 +41,10 @@ class TenantEvictor(Protocol):
         """Stop tracking a page, because it has been dropped or retained."""
 
     def victims(self, parent: int) -> Iterator[int]:
-        """Yield the pages that may be evicted for a new child of `parent`, least valuable first.
+        """Yield the rows of the pages that may be evicted to make room for a new page, least
+        valuable first. `parent` is the row of the page before the new one in its chain, or `HEAD`
+        or `NONE`. It matters because a new page is worth no more than its parent, without which it
+        cannot hit.
 
         The caller may remove each page before it takes the next, or may skip the page.
         """
@@ -53,7 +57,9 @@ class LookupAccess(NamedTuple):
     keys_per_page: int
     checkpoints: Keys
     has_prefix: bool
-    """Whether the model stores prefix pages, as opposed to only checkpoints."""
+    """Whether the model has full-attention layers, whose pages cover the whole prefix. If not, it
+    stores only checkpoints.
+    """
     page_rows: Rows
     checkpoint_rows: Rows
     short_rows: Rows
@@ -61,7 +67,9 @@ class LookupAccess(NamedTuple):
 
     @property
     def pages(self) -> Keys:
-        """The keys of the full prefix pages."""
+        """The key of each full-length page of the prompt, which is the last of every
+        `keys_per_page` keys.
+        """
         return self.keys[self.keys_per_page - 1 :: self.keys_per_page]
 
 
@@ -79,7 +87,10 @@ class PredictedScores(NamedTuple):
     An age band is a range of the number of lookups since a page's last use.
     """
     trust: float
-    """The weight of `log_scores`, from 0 to 1, in a weighted mean with `LRU_LOG_SCORES`."""
+    """How far the policy relies on its own predictions, from 0 to 1. The effective scores are a
+    weighted mean of `log_scores`, which has this weight, and `LRU_LOG_SCORES`, the scores that
+    imitate LRU.
+    """
 
 
 class EvictionPolicy(ABC):
@@ -125,11 +136,15 @@ class EvictionPolicy(ABC):
         return False
 
     def disk_scores(self, keys: bytes) -> EvictionScores | None:
-        """Return these pages' scores for the disk's eviction, or None to have it use LRU."""
+        """Return the eviction scores of the pages with these concatenated keys, by which the disk
+        tier decides which to evict first. Return None to have the disk evict them by LRU.
+        """
         return None
 
     def predicted_scores(self) -> PredictedScores | None:
-        """Return the last lookup's scores for the hit-rate estimator, or None for LRU."""
+        """Return the scores that the policy gave to the pages of the latest lookup, so that the
+        hit-rate estimator can simulate this policy. Return None to have the estimator simulate LRU.
+        """
         return None
 
     def on_lookup(self, lookup: LookupAccess) -> None:

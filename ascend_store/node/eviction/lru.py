@@ -21,11 +21,13 @@ class LruPolicy(EvictionPolicy):
 
 
 class LruEvictor:
-    """An LRU list that evicts each chain from its tail, as a page cannot hit without its parent.
+    """An LRU list that evicts each chain from its tail, because a page cannot hit without its
+    parent, the page before it in the chain.
 
-    A chain is saved in pieces from its head on. So a new page is inserted just below its parent,
-    and not as the most recently used. That also stops a prompt larger than the pool from evicting
-    its own head. A page whose parent is not in memory is inserted as the least recently used.
+    A chain is saved in pieces from its head on, so plain LRU would evict the head first. A new page
+    is therefore inserted as slightly less recently used than its parent. That also stops a prompt
+    larger than the pool from evicting its own head. A page whose parent is not in memory is
+    inserted as the least recently used.
     """
 
     def __init__(self, max_pages: int) -> None:
@@ -59,7 +61,10 @@ class LruEvictor:
             row = following
 
     def _link(self, first: int, last: int, hotter: int) -> None:
-        """Insert the linked rows from `first` to `last` as the next less recent after `hotter`."""
+        """Insert the rows from `first` to `last`, which are already linked to each other, into the
+        LRU list directly after the row `hotter`, on its less recently used side. A `hotter` of 0
+        makes them the most recently used.
+        """
         colder = self._colder.item(hotter)
         self._colder[hotter], self._hotter[first] = first, hotter
         self._colder[last], self._hotter[colder] = colder, last

@@ -46,7 +46,8 @@ that epoch again before it replies.
 """
 _REFRESH_S = 30.0
 """How often the node reads the epoch record of an invalidated namespace that no engine is using.
-Each read counts as a use, so that the tier does not evict the record.
+The purpose is to keep the lower tier from evicting the record, since the tier counts each read as a
+use.
 """
 _RETRY_S = 0.05
 _IN_USE_S = 600.0
@@ -70,8 +71,9 @@ class _EpochRecord:
     """
 
     layout_entries: DirectoryEntries = field(default_factory=dict)
-    """The epoch record's contents at the last read. The record has the format of a layout
-    directory, but each value is an epoch. `epoch_entries` builds such contents.
+    """The epoch record's contents at the last read. The record reuses the format of a *layout
+    directory*, the record that lists a namespace's layouts, but each of its values is an epoch.
+    `epoch_entries` builds such contents.
     """
     ticket: int = 0
     """The sequence number of the call that last read this epoch record successfully, or 0 if it has
@@ -234,7 +236,10 @@ class EpochRecords(RuleObserver):
         return None
 
     def valid_since(self, namespace: str, tier: Tier) -> float:
-        """Return the Unix time before which a namespace's pages in a tier may be invalid."""
+        """Return the Unix time since which a namespace's pages in this tier are known to be valid.
+        A page that was saved earlier may have been invalidated, and must not be served. The result
+        is -inf if there is no such limit.
+        """
         is_recorded = tier is Tier.BACKEND and namespace in self._namespaces
         since_ms = self._valid_since_ms(namespace) if is_recorded else None
         return max(since_ms / 1000 if since_ms else -inf, self._rules.cutoff_time(namespace))
@@ -477,12 +482,13 @@ class EpochRecords(RuleObserver):
     def _on_backend_record(
         self, namespace: str, state: _NamespaceRecords, epoch: int, layout_entries: DirectoryEntries
     ) -> None:
-        """Draw the conclusions from a read of a namespace's epoch record in the backend, in which
-        the highest epoch was `epoch`.
+        """Update which of a namespace's pages in the backend are valid, after a read of its epoch
+        record there. `epoch` is the highest epoch in the record, and `layout_entries` is the
+        record's contents.
 
-        If that is this node's epoch, adopt the record's time from which the backend's pages are
+        If `epoch` is this node's epoch, adopt the record's time from which the backend's pages are
         valid. Otherwise the backend may have lost the record. If this node may also have missed an
-        invalidation, it invalidates the namespace to be safe.
+        invalidation, it then invalidates the namespace to be safe.
         """
         if epoch == self._rules.epoch(namespace):
             times = [valid_since_ms(entry) for entry, n in layout_entries.items() if n == epoch]

@@ -123,7 +123,9 @@ class PendingAnnouncement:
 
     announcement: _Announcement
     excused: Collection[str]
-    """The names of the nodes that have already confirmed through the fleet."""
+    """The names of the nodes that need not confirm this announcement in the backend, because they
+    have already confirmed through the fleet's Redis.
+    """
     confirmed: dict[str, str] = field(default_factory=dict)
     """The nodes that have confirmed the announcement. It maps the id of each one's roster entry to
     the node's name.
@@ -225,8 +227,9 @@ class Roster:
         self._taken_slots: set[int] = set()
         self._first_seen: dict[bytes, tuple[float, int]] = {}
         """Maps the id of each announcement that is in the backend to when this node first saw it,
-        as (monotonic time, `EpochRecords.new_ticket()`). Only a read of an epoch after that can
-        confirm it.
+        as (monotonic time, `EpochRecords.new_ticket()`). The node confirms an announced
+        invalidation only after a read of the epoch that started later than that, because an earlier
+        read could have returned the old epoch.
         """
         self._pending: list[PendingAnnouncement] = []
         self._own_announcements: set[bytes] = set()
@@ -237,11 +240,11 @@ class Roster:
     @property
     def may_trust_cached_epochs(self) -> bool:
         """Whether this node may rely on the epochs that it has cached, without reading them from
-        the backend before each lookup. It may while it is on the roster, since invalidations then
-        wait for it.
+        the backend before each lookup. This is True while the node has a valid entry on the roster,
+        because invalidations then wait for it.
 
-        A node that has never reached the backend is no part of the shared pool yet, and its memory
-        has only what its own engines have computed.
+        It is also True if the node has never reached the backend, because its memory then has only
+        what its own engines have computed.
         """
         return not self._has_reached_backend or (
             self._entry is not None and not self._membership_has_expired
@@ -436,10 +439,12 @@ class Roster:
         return confirmed | {query.id}, namespaces[:_NAMESPACES_PER_ENTRY]
 
     def _read_entries(self, pending_announcements: list[PendingAnnouncement]) -> Calls[None]:
-        """Read the other nodes' entries, and add their confirmations to our announcements.
+        """Read the other nodes' roster entries from the backend, and copy the confirmations in them
+        to this node's `pending_announcements`.
 
-        Entries cluster in the first slots, so a read may stop at the first empty batch after the
-        slots known to be taken. A new announcement must miss no node, so it reads all slots.
+        The slots are read `SLOTS_PER_CALL` at a time. Entries cluster in the first slots, so the
+        read normally stops once a call beyond the last known entry finds nothing. The first read
+        after a new announcement covers all slots, because it must miss no node.
         """
         must_read_all = not all(pending.is_counted for pending in pending_announcements)
         last_known = self._limits.num_slots if must_read_all else max(self._taken_slots, default=0)
@@ -554,7 +559,10 @@ class Roster:
                     yield SlotCall(remove=peer.slots[-SLOTS_PER_CALL:])
 
     def _write(self, entry: RosterEntry) -> Calls[int | None]:
-        """Write an entry to a random free slot. Return the slot, or None if the write was lost."""
+        """Write a roster entry to a random free slot in the backend, and read it back. Return the
+        slot. Return None if no slot is free, or if the entry was not read back, as when another
+        node chose the same slot.
+        """
         num_slots = max(SLOTS_PER_CALL // 2, 4 * len(self._taken_slots))
         zone = range(_FIRST_ENTRY_SLOT, min(_FIRST_ENTRY_SLOT + num_slots, self._limits.num_slots))
         if not (free := [slot for slot in zone if slot not in self._taken_slots]):

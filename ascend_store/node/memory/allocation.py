@@ -53,7 +53,10 @@ class PageAllocation:
         """A min-heap with each other tenant's next victim, or None until it is next needed."""
 
     def __iter__(self) -> Iterator[int]:
-        """Yield the row of each page, allocating those that have none, until there is no room."""
+        """Yield the index row of each page in turn. A page that is not in the index yet is
+        allocated first, which may evict others. Stop early at the first page for which no room can
+        be made.
+        """
         store, index = self._store, self._store.index
         shape, owner = self._pages.shape, self._pages.owner
         if (tenant := store.tenants.get(owner.tenant)) is None:
@@ -139,11 +142,14 @@ class PageAllocation:
     def _choose_victim(
         self, own_victim: int, rival: _Rival, parent: int, is_within_reserve: bool
     ) -> int:
-        """Return the row to evict for a new child of `parent`, or `NONE` to decline the new page.
+        """Choose the page to evict to make room for a new page, and return its row. Return `NONE`
+        if the new page is not worth an eviction and should not be stored. `parent` is the row of
+        the page before the new one in its chain.
 
         The candidates are `own_victim`, a page of the saving tenant that may be `NONE`, and
-        `rival`, the lowest-ranked page of all other tenants. `is_within_reserve` is whether the
-        new page fits in the saving tenant's reserved bytes, in which case it is never declined.
+        `rival`, the lowest-ranked page of all other tenants. `is_within_reserve` is whether the new
+        page fits in the bytes that the saving tenant's quota guarantees it, in which case the
+        result is never `NONE`.
         """
         eviction = self._store.eviction
         if own_victim != NONE:
@@ -153,7 +159,9 @@ class PageAllocation:
         return rival.row
 
     def _rivals_of(self, tenant: Tenant) -> list[_Rival]:
-        """Return a min-heap of the next victim of each other tenant that is above its reserve."""
+        """Return a min-heap with the page that each other tenant would lose next. A tenant is left
+        out if it uses no more than the bytes that its quota guarantees it.
+        """
         if self._rivals is None:
             self._rivals = []
             for other in self._store.tenants:
@@ -162,7 +170,10 @@ class PageAllocation:
         return self._rivals
 
     def _push_next_victim(self, rivals: list[_Rival], victims: Iterator[int]) -> None:
-        """Push a tenant's next victim onto the heap, unless its reserved bytes protect it."""
+        """Take the next page from `victims`, one tenant's pages in eviction order, and push it onto
+        the heap `rivals`. Push nothing if there is no such page, or if evicting it would leave the
+        tenant with fewer bytes than its quota guarantees it.
+        """
         if (row := next(victims, NONE)) != NONE:
             page_class = self._store.class_of(row)
             if (
@@ -172,9 +183,10 @@ class PageAllocation:
                 heapq.heappush(rivals, _Rival(self._store.eviction.rank(row), row, victims))
 
     def _victims(self, tenant: Tenant, parent: int) -> Iterator[int]:
-        """Yield the rows of a tenant's pages that may be evicted for a new child of `parent`.
+        """Yield the rows of a tenant's pages that may be evicted to make room for a new page, least
+        valuable first. `parent` is the row of the page before the new one in its chain.
 
-        The least valuable page is first. Leased and spared pages are skipped.
+        The parent itself, leased pages and pages that a function in `spared` protects are skipped.
         """
         refcount, spared = self._store.index.refcount, self._spared
         for row in tenant.evictor.victims(parent):

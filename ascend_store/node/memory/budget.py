@@ -34,10 +34,12 @@ class UnevictableBudget:
 
     @property
     def free_bytes_for_incoming(self) -> int:
-        """The bytes left for pages that a P/D transfer fetches from another node. Such pages have a
-        higher limit than all other unevictable pages.
+        """The bytes of the budget that are left for pages that a P/D transfer fetches from another
+        node.
 
-        Otherwise two nodes that had spent their budgets on pages for each other would deadlock.
+        Such pages have a higher limit than all other unevictable pages. With a single limit, two
+        nodes that had each filled their budget with pages waiting for the other could not fetch
+        them, and would deadlock.
         """
         return self._max_bytes_with_incoming - self.used_bytes
 
@@ -46,7 +48,10 @@ class UnevictableBudget:
         return bool(self._refcounts[row])
 
     def charge(self, row: int, size_bytes: int, sign: int) -> None:
-        """Add (+1) or remove (-1) one reason why the page in this row cannot be evicted."""
+        """Record that the page in this row has gained (`sign` is +1) or lost (-1) one reason to be
+        unevictable, such as a pin or a reservation. Its `size_bytes` count toward the budget while
+        it has at least one such reason.
+        """
         before = self._refcounts[row]
         self._refcounts[row] = before + sign
         if not before or not before + sign:

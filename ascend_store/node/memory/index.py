@@ -30,9 +30,10 @@ Rows count from 1, so that zeroed memory is an empty index.
 
 
 def column(length: int, dtype: DTypeLike) -> NDArray[Any]:
-    """Return an array of zeros that takes no memory until it is written.
+    """Return an array of zeros that takes no physical memory until it is written.
 
-    `np.zeros` will not do, because it would request huge pages.
+    The array is an anonymous mapping, because `np.zeros` would request huge pages, and then a
+    single write would allocate a whole huge page.
     """
     size = length * np.dtype(dtype).itemsize
     return np.frombuffer(mmap.mmap(-1, size, mmap.MAP_PRIVATE), dtype)
@@ -147,7 +148,10 @@ class PageIndex:
         return row
 
     def unlink(self, row: int) -> tuple[int, int]:
-        """Remove a row's key from the table and return the key. The row stays used until `free`."""
+        """Remove a row's key from the hash table, so that it is no longer found, and return the
+        key's low and high 64 bits. The row cannot be reused for another page until `free` is
+        called.
+        """
         low = self._low.item(row)
         links, at = self._bucket_head, low & self._mask
         while links.item(at) != row:

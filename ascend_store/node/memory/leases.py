@@ -30,7 +30,8 @@ class _Lease(NamedTuple):
     shards: int | None
     """One bit for each shard that is being written, or None for a read lease."""
     is_reservation: bool = False
-    """Whether this is a reservation, which lasts until its request is scheduled.
+    """Whether this is a reservation: a read lease that an engine's scheduler takes on a hit, and
+    that lasts until the engine schedules the request.
 
     A reservation's pages count toward the budget of unevictable memory.
     """
@@ -48,8 +49,9 @@ class ClientLeases:
     read_bytes: int = 0
     write_bytes: int = 0
     is_counted: bool = True
-    """Whether this client's reads count in the statistics, and its reservations in the budget of
-    unevictable memory. It is false for the node's own prefetches.
+    """Whether this client's reads count in the statistics, and its reserved pages count toward the
+    budget of unevictable memory. It is false for the leases that the node itself takes to prefetch
+    pages.
     """
 
 
@@ -78,7 +80,10 @@ class LeasedMemory:
         return self.store.find(keys)
 
     def rows(self, pages: PageRun) -> Rows:
-        """Return the row of each page or `NONE`, including pages being saved or fetched."""
+        """Return the row in the index of each of these pages, or `NONE` for a page that is absent,
+        expired or invalidated. Unlike `present`, this also finds pages that are still being saved
+        or fetched.
+        """
         rows = self._index.find(salted(unpack(pages.keys), pages.shape))
         if self.store.classes.expiring:
             rows[self.store.is_stale(rows) & self._index.is_present[rows]] = NONE
@@ -127,7 +132,10 @@ class LeasedMemory:
         return Reason.OVER_QUOTA if has_quota and is_at_limit else Reason.POOL_FULL
 
     def record_refusal(self, pages: PageRun, reason: Reason) -> None:
-        """Record why a save was refused, as the reason for later misses on its absent pages."""
+        """Tell the observers that a save of these pages was refused, so that a later miss on one of
+        them can be attributed to the refusal. Pages that are already in memory, and those of a P/D
+        transfer, are left out.
+        """
         if pages.owner.is_in_transit:
             return
         miss_reason = Reason.SAVE_SHED if reason in (Reason.POOL_FULL, Reason.CANCELLED) else reason
@@ -169,11 +177,16 @@ class LeasedMemory:
         return self._index.offset[client.leases[lease_id].rows]
 
     def lacks_budget(self, client: ClientLeases, pages: PageRun) -> bool:
-        """Return whether the budget of unevictable memory is too full to reserve one of `pages`."""
+        """Return whether the client cannot reserve even one page of `pages`, because the budget of
+        unevictable memory is too full. It is always False for the node's own prefetches, which are
+        not charged to that budget.
+        """
         return client.is_counted and self.store.budget.free_bytes < rounded(pages.shape.size_bytes)
 
     def _charge_reservation(self, rows: Rows, page_bytes: int) -> Rows:
-        """Charge pages to the budget of unevictable memory until it is full. Return their rows."""
+        """Charge these pages, in order, to the budget of unevictable memory, and stop at the first
+        that does not fit. Return the rows of the pages that were charged.
+        """
         budget = self.store.budget
         for count, row in enumerate(rows.tolist()):
             if page_bytes > budget.free_bytes and not budget.covers(row):
@@ -230,16 +243,19 @@ class LeasedMemory:
         return np.array(offsets, np.int64)
 
     def _fits_in_transit(self, pages: PageRun) -> bool:
-        """Return whether all of these pages of a P/D transfer fit. A reader cannot use only some.
+        """Return whether the memory has room for all of these pages of a P/D transfer. They must
+        all fit, because the decode engine cannot use only some of them.
 
-        Pages in transit take at most half of the memory, and leave the rest of the budget to pins.
+        They must fit in the budget of unevictable memory. All such pages together may also take at
+        most half of the memory, so that the rest of that budget is left to pins.
         """
         new_bytes = int((self.rows(pages) == NONE).sum()) * rounded(pages.shape.size_bytes)
         own_room = self.capacity_bytes // 2 - self.store.in_transit_bytes
         return not new_bytes or new_bytes <= min(own_room, self.store.budget.free_bytes)
 
     def end(self, client: ClientLeases, lease_id: int, commit: bool = False) -> Rows:
-        """End a lease, if it is open, and return the pages that have become present.
+        """End a lease, if it is open. Return the rows of the pages that it completed, which can now
+        be served. The result is empty for a read lease.
 
         A write lease that ends without `commit` discards the shards that it covered.
         """
@@ -308,7 +324,9 @@ class LeasedMemory:
         return partial(self._unref, rows)
 
     def allocate_for_fetch(self, pages: PageRun, urgent: bool) -> Rows:
-        """Allocate the leading pages that are neither present nor being written. Return their rows.
+        """Allocate memory for pages that are about to be fetched from a lower tier, and return
+        their rows. Stop at the first page that is already in memory, is being written or does not
+        fit.
 
         The caller must pass each row to either `commit_fetch` or `abandon_fetch`.
         """
@@ -328,7 +346,8 @@ class LeasedMemory:
         return np.array(rows, np.int32)
 
     def commit_fetch(self, rows: Rows, stored_at: ArrayLike | None = None) -> None:
-        """Make fetched pages present.
+        """Mark the pages in these rows as completely fetched from a lower tier, so that they can be
+        served.
 
         `stored_at` has the Unix time at which an engine saved each page, from which its age counts.
         """

@@ -131,7 +131,10 @@ class MemoryTier(LeasedMemory):
         return MemoryMatch(found, pages, short_pages, checkpoints)
 
     def touch(self, request: wire.LookupRequest, match: MemoryMatch) -> Rows:
-        """Let the eviction policy learn from a lookup. Mark its pages as used, and return them."""
+        """Record a lookup whose pages `match` has found: report it to the eviction policy, and mark
+        the found pages as used. Of the short pages and of the checkpoints, only the last is marked.
+        Return the rows of the marked pages.
+        """
         _, pages, short_pages, checkpoints = match
         keys = unpack(request.prefix)
         self._fork_detection.call(self.seen_prefixes.record, keys)
@@ -157,14 +160,18 @@ class MemoryTier(LeasedMemory):
     def lookup(self, request: wire.LookupRequest) -> wire.LookupResult:
         """Return which of a lookup's pages are in memory, and mark those pages as used.
 
-        It is for callers that have no `Node`, such as a replay. A node calls `match` and `touch`.
+        This combines `match` and `touch` for callers that use the memory tier without a `Node`,
+        such as the replay of a trace. A node calls the two separately.
         """
         match = self.match(request)
         self.touch(request, match)
         return match.result
 
     def use(self, rows: Rows) -> None:
-        """Mark these pages as used. Call it for a load whose lookup did not reach this memory."""
+        """Mark these pages as used, and report them to the eviction policy as if a lookup had found
+        them. Call this for a load whose lookup was not answered from this node's memory, such as
+        one that went to another node.
+        """
         rows = np.fromiter(dict.fromkeys(rows.tolist()), np.int32)
         keys = self._index.keys(rows)
         access = LookupAccess(
@@ -180,7 +187,8 @@ class MemoryTier(LeasedMemory):
         self.store.use(rows)
 
     def layouts(self, rows: Rows, known: list[bytes]) -> NDArray[np.uint8]:
-        """Return the index in `known` of each page's layout, or 0 for `NONE`.
+        """Return the layout of the page in each row, as an index into the list `known`. The index
+        is 0 where the row is `NONE`.
 
         Layouts that are not in `known` yet are appended to it.
         """
@@ -238,10 +246,11 @@ class MemoryTier(LeasedMemory):
     def scan(
         self, is_wanted: Callable[[PageClass], bool], start: int, limit: int
     ) -> tuple[Rows, int]:
-        """Return up to `limit` present pages of the wanted classes, and the next call's `start`.
+        """Do one step of a scan through the index. Return the rows of up to `limit` completely
+        written pages whose class satisfies `is_wanted`, and the `start` to pass to the next call.
 
-        The first `start` is 1, and the one after the last page is `NONE`. One call looks at a
-        bounded number of rows, so it may return no page although more follow.
+        Begin with a `start` of 1. The scan is over when the returned `start` is `NONE`. One call
+        looks at a bounded number of rows, so it may return no page although more follow.
         """
 
         def test(rows: slice) -> NDArray[np.bool_]:
@@ -261,15 +270,20 @@ class MemoryTier(LeasedMemory):
         return rows_of(self.store, keys)
 
     def best_first(self, size_bytes: int) -> Iterator[Rows]:
-        """Yield the most valuable pages that fit in `size_bytes`. See `reaper.best_first`."""
+        """Yield the rows of the most valuable pages in memory, best first, up to a total of
+        `size_bytes`. They come in batches, which may be empty, so that the caller can do other work
+        in between. `reaper.best_first` has the details.
+        """
         return best_first(self.store, size_bytes)
 
     # The operator's changes
 
     def can_retain(self, tenant: str, pages: Iterable[tuple[bytes, int]]) -> bool:
-        """Return whether these pages could be retained too, within the tenant's and node's limits.
+        """Return whether these pages could be exempted from eviction in addition to those that
+        already are, without exceeding the tenant's or the node's limit on retained memory.
 
-        Each item of `pages` is some packed keys, and the size in bytes of each of those pages.
+        Each item of `pages` is a pair: concatenated page keys, and the size in bytes of each of
+        those pages.
         """
         needed = 0
         for keys, size_bytes in pages:
@@ -281,7 +295,9 @@ class MemoryTier(LeasedMemory):
         )
 
     def displaceable_bytes(self) -> Counter[str]:
-        """Return, for each tenant, the size of the pages that only keeps and holds retain."""
+        """Return, for each tenant, the total size of the pages that a keep or a hold retains and no
+        pin does. A new pin may displace these pages when the limit on retained memory is reached.
+        """
         return self.retention.displaceable_bytes
 
     def demote_conversation(
@@ -336,9 +352,10 @@ class MemoryTier(LeasedMemory):
         return EvictionResult(len(victims), size_bytes, len(rows) - len(victims))
 
     def discard(self, rows: Rows) -> bool:
-        """Drop these pages without notifying the observers.
+        """Remove these pages from memory without notifying the node's observers, so that no miss
+        reason is recorded for them.
 
-        A page that is being written is kept. Return whether all pages were dropped.
+        A page that is still being written is kept. Return whether all pages were removed.
         """
         rows = rows[rows != NONE]
         stays = ~self._index.is_present[rows] & (self._index.refcount[rows] != 0)
