@@ -17,7 +17,9 @@ Positive = Annotated[int, msgspec.Meta(ge=1, le=1 << 62)]
 Seconds = Annotated[float, msgspec.Meta(ge=0, le=1e8)]
 
 MAX_REQUEST_CHARS = 256
-"""An engine's users choose request ids, so the pool truncates each id to this length."""
+"""The length to which the pool truncates a request's id. The limit is needed because an engine's
+users can choose ids of any length.
+"""
 
 
 class Message(msgspec.Struct, tag=True):
@@ -54,20 +56,31 @@ class LookupRequest(Message, tag="Lookup", kw_only=True):
     engines have saved pages. The node searches the lower tiers in each of those layouts.
     """
     spans_nodes: bool = False
-    """Whether the engine's ranks use several nodes, so that only the backend has every shard."""
+    """Whether the node must search only the backend. This is set if the engine's ranks use several
+    nodes, because only the backend then has every shard of a page. It is also set under direct
+    transfer.
+    """
     owner: PageOwner = msgspec.field(name="origin", default=PageOwner())
     """The owner of the prefix pages."""
     request_id: Name = msgspec.field(name="request", default="")
-    """The request's id. With `num_tokens` and `adapter`, it lets the node explain the miss."""
+    """The id of the engine's request that this lookup is for. The node uses the id, with
+    `num_tokens` and `adapter`, to explain later why the request missed.
+    """
     num_tokens: Count = 0
     adapter: Name = ""
     """The fingerprint of the request's LoRA adapter."""
     wait_s: Seconds = 0.0
     """How long the node may wait for the lower tiers before it replies with what it knows."""
     direct_engine: Name | None = msgspec.field(name="direct", default=None)
-    """Under direct transfer, the name by which the engine's ranks have registered."""
+    """Under direct transfer, the engine name with which the engine's ranks have registered at the
+    node, so that the node can check that they are able to load from the backend. It is None without
+    direct transfer.
+    """
     is_repeat: bool = False
-    """Whether this lookup only polls for pages still being saved. The node does not record it."""
+    """Whether this lookup repeats another one for the same request, for example to poll for pages
+    that are still being saved. The node answers a repeat, but leaves it out of its statistics and
+    does not mark the pages as used.
+    """
 
 
 class LookupResult(Message, tag="Found", kw_only=True):
@@ -90,8 +103,10 @@ class LookupResult(Message, tag="Found", kw_only=True):
     layouts: list[bytes] = []
     """The layouts of other engines in which some of these pages were written."""
     layout_indices: bytes = msgspec.field(name="written_as", default=b"")
-    """The layout of each entry of `prefix` and then of `checkpoints`: 0 for the engine's own, or
-    1 plus an index into `layouts`. It is empty if `layouts` is."""
+    """One byte for each entry of `prefix` and then of `checkpoints`, which says in which layout
+    that page was saved. 0 means the requesting engine's own layout, and n means `layouts[n - 1]`.
+    This field is empty if `layouts` is empty.
+    """
     incompatible_layouts: list[LayoutCompatKey] = msgspec.field(
         name="strangers", default_factory=list
     )

@@ -55,12 +55,17 @@ class PageShape(NamedTuple):
     """One node's part of a page: the shards that its ranks copy, stored one after another."""
 
     sizes: tuple[int, ...]
-    """The size of each shard with its header, or 0 if only other nodes' ranks need that shard."""
+    """The size in bytes of each of the page's shards, including its header. The size is 0 for a
+    shard that this node does not store, because only ranks on other nodes need it.
+    """
     layout: bytes = b""
     """The encoded `Layout` of the engine that saved the page."""
     spans_nodes: bool = False
-    """Whether the writer's ranks use several nodes. Such an engine's lookups skip the memory
-    tier, which may therefore already have the same page in another layout.
+    """Whether the ranks of the engine that saved the page use several nodes.
+
+    Such an engine's lookups skip the memory tier, so it may save a page that the node's memory
+    already has in another layout. A page with this flag therefore never counts as whole (see
+    `is_whole`), and the node's memory stores it under a separate key.
     """
 
     @property
@@ -95,7 +100,10 @@ class PageOwner(NamedTuple):
     """
     is_checkpoint: bool = False
     parent_salt: bytes = b""
-    """For a checkpoint, the salt in the key of its parent, which is the prefix page before it."""
+    """For a checkpoint, the salt that was XORed with a block hash to make the key of its parent,
+    which is the prefix page before it. If this is empty, the parent's key has the same `salt` as
+    the page's own.
+    """
 
     @property
     def is_in_transit(self) -> bool:

@@ -51,7 +51,9 @@ def seal(shard: memoryview, identity: ShardId, saved_at: float = 0) -> None:
 
 
 def saved_at(shard: memoryview) -> float:
-    """Return when an engine saved an intact shard, in Unix seconds, or 0 if that is unknown."""
+    """Return the Unix time, in seconds, at which an engine saved this shard, or 0 if the header
+    records none. The caller must already have checked that the shard is intact.
+    """
     return int.from_bytes(shard[_SAVED_AT], "little") / 1000
 
 

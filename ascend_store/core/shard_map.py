@@ -94,9 +94,11 @@ class ShardMap:
         )
 
     def _division(self, name: str, held: dict[int, LayerPart]) -> tuple[_Division, int]:
-        """Return how the ranks divide a layer, and the layer's bytes in a block.
+        """Return how the ranks divide the layer `name`, and the bytes that one part has in a block.
 
-        Ranks with the same part are treated as replicas, so their layers must be identical.
+        `held` maps each rank that has the layer to its part. Raise `UnsupportedError` unless the
+        ranks are on one pipeline stage, and their parts have the same format and together cover the
+        layer. Ranks that have the same part are treated as replicas of each other.
         """
         kinds = {(self.ranks[i].stage, layer._replace(part=0)) for i, layer in held.items()}
         (_, layer), *others = kinds

@@ -9,7 +9,9 @@ from ascend_store.core.errors import UnsupportedError
 from ascend_store.core.math import round_up
 
 MIN_PAGE_TOKENS = 128
-"""A lookup's cost grows with its number of keys, so several small blocks share one page."""
+"""The default for the smallest number of tokens in a whole page. Several small blocks share one
+page, because a lookup's cost grows with its number of keys.
+"""
 
 
 class Kind(StrEnum):
@@ -73,7 +75,9 @@ class CacheSpec:
     decoding, where the draft model's KV for a block depends on the tokens that follow it.
     """
     min_page_tokens: int = MIN_PAGE_TOKENS
-    """The smallest page size. It is 1 for an engine that saves and loads single blocks."""
+    """The smallest number of tokens in a whole page. It is rounded up to a multiple of `alignment`
+    to give `page_tokens`, and is 1 for an engine that saves and loads single blocks.
+    """
 
     def __post_init__(self) -> None:
         if not self.groups:
@@ -113,13 +117,19 @@ class CacheSpec:
         return max(0, num_tokens) // self.alignment * self.alignment
 
     def longest_hit(self, num_tokens: int) -> int:
-        """Return the longest possible hit. The engine must compute the last token, to sample."""
+        """Return the length in tokens of the longest possible hit on a prompt of `num_tokens`.
+
+        The hit leaves out the last token, because the engine must compute that token to sample the
+        next one, or the last `lookahead` tokens if those are more. It ends on a multiple of
+        `alignment`.
+        """
         return self.align(num_tokens - max(1, self.lookahead))
 
     def needs_checkpoint(self, position: int) -> bool:
-        """Return whether a hit at this position needs a state checkpoint.
+        """Return whether a hit that ends at token `position` needs a checkpoint there.
 
-        A model with only full attention never does, nor does a chunked one at a chunk's end.
+        It needs none if the model has only full attention. Chunked-attention layers need none at
+        the end of a chunk either, because the next token attends to no earlier chunk.
         """
         return any(
             group.kind is not Kind.FULL and group.blocks_to_resume(position)

@@ -69,7 +69,10 @@ def refuse_if_lacking(lacks: list[str], user: str, engine: str, advice: str) -> 
 
 
 def _has(path: str, name: str, signature: str) -> bool:
-    """Return whether the module or class at `path` has `name`, with any given signature."""
+    """Return whether the module or class at `path` exists and has the attribute `name`. If
+    `signature` is not empty, the attribute must also be a function that accepts those parameters
+    (see `Needs`).
+    """
     try:
         owner = pkgutil.resolve_name(path)
     except (ImportError, AttributeError):

@@ -54,7 +54,8 @@ class Patcher:
         """
 
     def wrap(self, target: object, symbol: str, around: Call) -> None:
-        """Make `target` call `around(method, ...)` in place of the method.
+        """Wrap the method `symbol` of `target`, so that each call to it runs
+        `around(original_method, ...)` instead.
 
         Only this one object or module changes. Other instances of its class do not.
         """
@@ -69,9 +70,10 @@ class Patcher:
         setattr(target, name, getattr(target, name).__wrapped__)
 
     def wrap_class(self, target: type, symbol: str, around: Call) -> None:
-        """Make every instance of `target` call `around(method, instance, ...)` in its place.
+        """Wrap the method `symbol` for every instance of the class `target`, so that each call to
+        it runs `around(original_method, instance, ...)` instead.
 
-        Use this only where the instances cannot be reached.
+        Use this only where the instances cannot be reached, and `wrap` otherwise.
         """
         name = self._claim(target, symbol)
         method = getattr(target, name)

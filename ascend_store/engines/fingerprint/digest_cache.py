@@ -23,14 +23,18 @@ _FORMAT = 1
 _MAX_ENTRIES = 8192
 _KEEP_CTIME = {"ext3", "ext4", "xfs", "btrfs", "zfs", "f2fs", "bcachefs", "overlay", "virtiofs"}
 _KEEP_CTIME |= {"nfs", "nfs4", "lustre", "gpfs", "ceph", "beegfs", "wekafs", "fuse.juicefs"}
-"""The file systems on which every write changes the ctime.
+"""The file systems on which every write changes a file's ctime. Digests are cached only for files
+on these, because the cache relies on the ctime to detect changes.
 
-Read-only images and object stores invent a ctime, and tmpfs misses writes through a memory map.
+Read-only images and object stores are left out because they invent a ctime, and tmpfs because it
+misses writes through a memory map.
 """
 
 
 def get(stamp: FileStamp) -> dict[str, str] | None:
-    """Return the cached tensor digests for exactly this stamp, or None if absent or corrupt."""
+    """Return the cached digest of each tensor, by name, for the weight file with exactly this stamp
+    (its path and metadata). Return None if the cache has no such entry, or a corrupt one.
+    """
     try:
         entry = _entry_path(stamp)
         checksum, digests = json.loads(entry.read_bytes())
@@ -44,10 +48,11 @@ def get(stamp: FileStamp) -> dict[str, str] | None:
 
 
 def is_cacheable(stamp: FileStamp) -> bool:
-    """Return whether every later write will change the file's stamp. Call this before hashing.
+    """Return whether the file's digests may be cached, which requires that every later write will
+    change its stamp (its metadata). Call this before hashing the file.
 
-    A write through a memory map changes the ctime only if the page was clean, so this flushes the
-    file's dirty pages.
+    This also flushes the file's dirty pages from the kernel's page cache, because a write through a
+    memory map changes the ctime only if the page was clean.
     """
     try:
         with Path(stamp.path).open("rb", buffering=0) as file:

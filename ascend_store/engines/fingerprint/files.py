@@ -9,9 +9,14 @@ from typing import NamedTuple
 
 _NS_PER_S = 10**9
 _FINE_TICK_S = 0.02
-"""Linux takes file times from a clock that advances at least every 10 ms."""
+"""How long to wait until a new write is certain to get a later ctime, on a file system that stores
+fractions of a second. Linux takes file times from a clock that advances at least every 10 ms, so
+twice that is enough.
+"""
 _COARSE_TICK_S = 2.0
-"""The coarsest timestamp resolution of a file system that stores whole seconds."""
+"""How long to wait until a new write is certain to get a later ctime, on a file system that stores
+whole seconds. This is the coarsest timestamp resolution of such file systems.
+"""
 _MAX_CLOCK_SKEW_S = 3600
 
 

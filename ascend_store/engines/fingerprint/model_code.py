@@ -111,7 +111,10 @@ def _with_imports(files: Iterable[Path]) -> list[Path]:
 
 
 def _package_files(name: str) -> list[Path]:
-    """Return all the source of a package, since its classes may call any of it."""
+    """Return all the source files of an imported package or module, or an empty list if it has
+    none, as in a notebook. All files count, because the package's classes may call code in any of
+    them.
+    """
     package = sys.modules.get(name)
     if folders := getattr(package, "__path__", None):
         return [path for folder in folders for path in Path(folder).rglob("*.py")]
@@ -124,7 +127,9 @@ def _file_digest(path: Path) -> str:
 
 
 def _class_digest(cls: type) -> str:
-    """Hash the bytecode of a class's methods, since its file may have changed after the import."""
+    """Return a digest of a class's name and of its methods' bytecode. The bytecode is hashed rather
+    than the source, because the source file may have changed after the import.
+    """
     members = {name: getattr(member, "__func__", member) for name, member in vars(cls).items()}
     methods = {
         name: _bytecode_as_json(getattr(inspect.unwrap(member), "__code__", None))

@@ -76,9 +76,10 @@ def sources_digest(
 
 
 def processor_digest(folder: Path) -> str:
-    """Return a digest of the configs of the model's media processors.
+    """Return a digest of the configs of the media processors in a model's folder.
 
-    An image's own hash covers its pixels, but not how the processor resizes or normalises them.
+    The namespace needs this digest, because the image hash in a page's key covers the pixels, but
+    not how the processor resizes or normalises them.
     """
     try:
         files = sorted(folder.glob("*processor_config.json"))

@@ -21,7 +21,9 @@ from ascend_store.engines.fingerprint.files import (
 from ascend_store.utils.threads import parallel_map
 
 NUM_THREADS = 8
-"""An NVMe drive or a file server reaches full throughput only with several reads in flight."""
+"""The number of threads that read and hash weight files. Several are needed, because an NVMe drive
+or a file server reaches full throughput only with several reads in flight.
+"""
 _CHUNK_BYTES = 64 << 20
 """A tensor is hashed in chunks of this size, in parallel. It is part of the digest's definition."""
 _READ_BYTES = 4 << 20
@@ -148,9 +150,10 @@ def _hash_files(files: dict[FileStamp, Path]) -> dict[FileStamp, dict[str, str]]
 
 
 def _hash_range(path: str, start: int, stop: int, buffer: memoryview) -> str:
-    """Hash a byte range of a file.
+    """Return the hex digest of the file's bytes from `start` up to `stop`.
 
-    This reads with `preadv`. With a memory map, truncating the file would crash the engine.
+    This reads into `buffer` with `preadv` and does not map the file, because the engine would crash
+    if a mapped file were truncated.
     """
     hasher, descriptor = xxhash.xxh3_128(), os.open(path, os.O_RDONLY)
     try:

@@ -214,8 +214,8 @@ class BlockingPoolClient:
     def invalidate(self, namespace: Namespace, pool: HostPool) -> None:
         """Invalidate the namespace by raising its epoch.
 
-        The node learns of the new epoch from a lookup of no pages, since every lookup carries the
-        epoch.
+        This rank raises its own epoch first. It then tells the node by sending a lookup of no
+        pages, which is enough because every lookup carries the epoch.
         """
         with self._lock:
             self._read_notifications()

@@ -30,7 +30,9 @@ _EXCLUDED = f"{_TAG}withheld"
 
 
 class EpochSource(Protocol):
-    """A client that learns of invalidations."""
+    """A client of the pool that learns of invalidations. `Generations` polls it for the latest
+    epochs, and treats a higher epoch as an invalidation.
+    """
 
     def epochs(self) -> Mapping[str, int]:
         """Return the latest epoch of each invalidated namespace."""
@@ -116,9 +118,12 @@ class Generations:
         return on_idle(*args, **kwargs)
 
     def _can_flush(self) -> bool:
-        """Return whether the caches can be flushed in this step.
+        """Return whether SGLang's caches can safely be flushed in this scheduler step.
 
-        Pipeline stages are not idle in the same step, and a session may keep KV for its user.
+        The scheduler must be fully idle, with no memory offloaded and no save of generated KV in
+        progress. The result is always False under pipeline parallelism, because the stages are not
+        idle in the same step. It is also False while an SGLang session is open, because a session
+        may keep KV for its user.
         """
         from sglang.srt.runtime_context import get_parallel
 
@@ -196,9 +201,11 @@ class Generations:
         return method(req, *args, **kwargs)
 
     def around_offload(self, offload: Call, req: Any, *args: object, **kwargs: object) -> bool:
-        """Save a decode server's output, unless the request's KV is excluded from the cache.
+        """Run SGLang's `offload`, which saves the KV of the tokens that a decode server generated.
 
-        SGLang by itself would save such KV too, for example the KV of a fake transfer.
+        Return False without saving if the request is marked `skip_radix_cache_insert`, because its
+        KV must not be reused. SGLang by itself would save such KV too, for example after a fake P/D
+        transfer, which never fills the request's blocks.
         """
         if self.spec is not None and req.skip_radix_cache_insert:
             return False

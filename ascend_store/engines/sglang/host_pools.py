@@ -13,7 +13,9 @@ from ascend_store.worker.kv_cache import KVCache
 from ascend_store.worker.tensor_layout import LayerShard, ShardedAxis
 
 _PLAIN_LAYOUTS = ("layer_first", "page_first", "page_first_direct", "page_head")
-"""The host layouts in which each head's offset within a page is known."""
+"""SGLang's memory layouts for a host pool in which each head's offset within a page is known. Only
+pages in these layouts can be split by head, for a server with another TP size.
+"""
 
 
 class Ranks(NamedTuple):
@@ -24,7 +26,9 @@ class Ranks(NamedTuple):
     """For each rank, an id of the node that it uses. Ranks that use the same node have equal ids.
     """
     stage: str
-    """Identifies the layers that these ranks hold. It is empty if they hold all layers."""
+    """A description of the pipeline stage, which identifies the layers that these ranks hold. It is
+    empty without pipeline parallelism, where they hold all layers.
+    """
     is_replicated: bool
     """Whether all ranks hold the same KV, as with MLA. SGLang then saves only on the first rank."""
     num_heads: int
@@ -76,7 +80,9 @@ class HostPool:
 
 
 def has_bytes(pool: Any) -> bool:
-    """Return whether a host pool holds data. DeepSeek-V4's main pool only numbers the slots."""
+    """Return whether one of SGLang's host pools holds KV data. This is False for a
+    `LogicalHostPool`, such as DeepSeek-V4's main pool, which only hands out slot numbers.
+    """
     from sglang.srt.mem_cache.memory_pool_host import LogicalHostPool
 
     return not isinstance(pool, LogicalHostPool)

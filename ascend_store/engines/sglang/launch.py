@@ -1,6 +1,7 @@
-"""Checks the installed SGLang in its launcher, before any scheduler has loaded weights.
+"""Checks in SGLang's launcher process that the installed SGLang is compatible with ascend_store.
 
-SGLang creates both backends only after the weights have loaded, which can take many minutes.
+The check runs there so that an incompatible server fails at once. SGLang creates the storage and
+transfer backends only after the weights have loaded, which can take many minutes.
 """
 
 import logging

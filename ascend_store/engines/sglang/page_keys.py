@@ -19,7 +19,12 @@ class PageKeys:
     """
 
     def __init__(self, is_tagged: bool) -> None:
-        """Create an empty table. Unless `is_tagged`, a key with no entry is used unchanged."""
+        """Create an empty table from SGLang's page keys to the pool's keys.
+
+        `is_tagged` says whether the requests that use the table have a tag in their `extra_key`,
+        which changes SGLang's keys. If so, a key with no entry cannot use the pool. If not, such a
+        key is used unchanged.
+        """
         self._is_tagged = is_tagged
         self._newer: dict[str, str] = {}
         self._older: dict[str, str] = {}

@@ -1,6 +1,7 @@
 """Finds the request behind each lookup and load, and reports its hits and misses to the node.
 
-SGLang gives a storage backend no request, only keys from the middle of a chain.
+This needs patches, because SGLang passes a storage backend only page keys from the middle of a
+chain, and not the request that they belong to.
 """
 
 import threading

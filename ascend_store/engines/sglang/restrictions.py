@@ -1,4 +1,6 @@
-"""Finds the SGLang requests that must not use the pool, because their keys cannot be trusted."""
+"""Finds the SGLang requests whose use of the pool is restricted: those whose KV depends on input
+that their page keys do not cover, and those whose hints forbid saving their KV.
+"""
 
 from typing import Any
 

@@ -43,7 +43,9 @@ class SchedulerHooks:
         self._when_built(partial(self._start_tracking, tracker, controller))
 
     def stop_tracking(self, tracker: RequestTracker | None) -> None:
-        """Remove the tracker's patches, if it has any."""
+        """Stop reporting requests to `tracker`, by removing the patches that `track_requests`
+        applied. Do nothing if `tracker` is not the current tracker.
+        """
         if tracker is self._tracker:
             for target, symbol, _ in self._tracker_patches:
                 patcher.unwrap(target, symbol)

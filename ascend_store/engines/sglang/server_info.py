@@ -80,7 +80,9 @@ def find_scheduler() -> Any:
 
 
 def without_server(config: Any, settings: Settings) -> ServerInfo:
-    """Describe a program that drives SGLang's host pools with no server."""
+    """Return the `ServerInfo` for a program that uses SGLang's host pools without running an SGLang
+    server. Raise `SettingsError` unless the `weights_id` setting names the model.
+    """
     if not settings.weights_id:
         raise SettingsError("outside an SGLang server, name the model with the setting weights_id")
     logger.warning(
@@ -93,7 +95,11 @@ def without_server(config: Any, settings: Settings) -> ServerInfo:
 
 
 def of_scheduler(scheduler: Any, config: Any, settings: Settings) -> ServerInfo:
-    """Describe a server. All ranks that divide a page call this together."""
+    """Return the `ServerInfo` of the SGLang server that runs `scheduler`.
+
+    This is a collective, which gives every rank the first rank's name and namespace fields. So all
+    ranks that divide a page must call it together.
+    """
     from sglang.srt.runtime_context import get_parallel
 
     options, parallel = identity.arguments(), get_parallel()

@@ -118,7 +118,12 @@ class AscendPoolStorage(HiCacheStorage):
                 raise
 
     def on_host_pools_registered(self) -> None:
-        """Start tracking the weights, invalidations and requests."""
+        """Finish the set-up, once SGLang has registered all its host pools: start tracking the
+        server's weights, invalidations and requests.
+
+        A program without an SGLang scheduler has nothing to track, so the `weights_id` setting
+        names its weights.
+        """
         if self._hooks is None:
             name = f"named {self._settings.weights_id}"
             self.on_weights_changed(weight_tracker.WeightState(name, name))
@@ -157,7 +162,9 @@ class AscendPoolStorage(HiCacheStorage):
     def batch_exists_v2(
         self, keys: list[str], pool_transfers: Sequence[Any] | None = None, extra_info: Any = None
     ) -> Any:
-        """Return how many of these pages can be loaded. Any error of the pool is a miss."""
+        """Look up the pages `keys`, and return SGLang's `PoolTransferResult`, which says how many
+        leading pages can be loaded. If the pool fails, the result is a miss and not an exception.
+        """
         trace = self._requests.current
         try:
             result, match = self._lookup(_prefix_keys(extra_info) or [], keys, pool_transfers or ())
@@ -192,7 +199,11 @@ class AscendPoolStorage(HiCacheStorage):
     set = batch_get = batch_set = get
 
     def clear(self) -> None:
-        """Invalidate this namespace for every server, since no backend can list what it holds."""
+        """Clear the storage by invalidating this namespace, for every server that shares it.
+
+        The pages are not erased, because no backend can list what it holds. Raise `StoreError` if
+        the weights have not been hashed yet, or if no node can be reached.
+        """
         if self._described is None:
             raise StoreError("the pool cannot be cleared until the weights have been hashed")
         if self._is_leader:
@@ -204,7 +215,10 @@ class AscendPoolStorage(HiCacheStorage):
                 ) from None
 
     def get_stats(self) -> Any:
-        """Return the page count and the GB/s of each copy since the last call."""
+        """Return SGLang's `StorageMetrics`, with the page count and the GB/s of each load and save
+        since the last call. Return None if there were none, or if the installed SGLang lacks the
+        API for these metrics.
+        """
         if not (self._load_timings or self._save_timings) or not hooks.STORAGE_METRICS.fits:
             return None
         from sglang.srt.observability.metrics_collector import StorageMetrics
@@ -273,7 +287,9 @@ class AscendPoolStorage(HiCacheStorage):
     ) -> tuple[Any, PrefixMatch]:
         """Look up the pages `keys`, which follow the pages `prefix_keys` in the prompt.
 
-        The node is sent the keys of both, because its eviction policy needs the whole chain.
+        Return SGLang's `PoolTransferResult`, and a `PrefixMatch` for the report of the request's
+        hits and misses. Raise `PoolError` if the pool cannot be used. The node is sent both lists
+        of keys, because its eviction policy needs the whole chain.
         """
         if isinstance(namespace := self._namespace, Reason):
             raise PoolError(namespace)

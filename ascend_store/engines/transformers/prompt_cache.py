@@ -27,7 +27,10 @@ is still not ready, the restore is a miss.
 _SAVE_WAIT_S = 60.0
 _BLOCK_SIZE = 16
 _SUPPORTED_LAYERS = {DynamicLayer, DynamicSlidingWindowLayer}
-"""In a plain `DynamicCache`, a sliding-window layer keeps every token and relies on its mask."""
+"""The cache layer classes that `PromptCache` can save and restore. Sliding-window layers are
+supported because, in a plain `DynamicCache`, they keep every token and apply the window through the
+attention mask.
+"""
 _MEDIA_TOKEN = re.compile(
     r'"(?:image|img|video|audio|sound)(?:_context|_latent|_prompt)?_token_(?:id|index)": (\d+)'
 )
@@ -96,9 +99,12 @@ class PromptCache:
         return cache
 
     def save(self, tokens: torch.Tensor | list[int], cache: DynamicCache) -> bool:
-        """Store the KV that `cache` has for `tokens`. Return whether the pool accepted all of it.
+        """Save the KV that `cache` has for `tokens` to the pool, and return whether the pool
+        accepted all of it. A cache that is shorter than one block has nothing to save, and gives
+        True.
 
-        `cache` must come from `restore`.
+        `cache` must come from `restore`. Nothing is saved, and the result is False, if the model
+        has changed or seen an image since then, or if its weights are not hashed in time.
         """
         ids, length = self._text_token_ids(tokens), cache.get_seq_length()
         if self._model.training and self._has_dropout:
@@ -191,9 +197,11 @@ def _check_supported(model: PreTrainedModel) -> None:
 
 
 def _is_non_causal(model: PreTrainedModel, config: dict[str, Any]) -> bool:
-    """Return whether a token attends to later tokens.
+    """Return whether the model lets a token attend to later tokens, so that the KV of a prefix
+    cannot be reused.
 
-    BERT-like models are causal only with `is_decoder`. GPT-NeoX has that key too, and ignores it.
+    `is_decoder=False` in the config marks a BERT-like model as non-causal. It counts only if no
+    layer declares itself causal, because GPT-NeoX has that key too and ignores it.
     """
     has_causal_layer = any(getattr(module, "is_causal", False) for module in model.modules())
     return bool(
@@ -211,7 +219,10 @@ def _tensors(cache: DynamicCache) -> list[torch.Tensor]:
 
 
 def _as_blocks(tensor: torch.Tensor) -> torch.Tensor:
-    """View [1, heads, tokens, head size] as [blocks, heads, block size, head size]."""
+    """Return a view of a K or V tensor as whole blocks, without the tokens of a partial last block.
+
+    The shape changes from [1, heads, tokens, head size] to [blocks, heads, block size, head size].
+    """
     whole = tensor[0, :, : tensor.shape[2] // _BLOCK_SIZE * _BLOCK_SIZE]
     return torch.unflatten(whole, 1, (-1, _BLOCK_SIZE)).transpose(0, 1)
 

@@ -48,10 +48,11 @@ _current_request: ContextVar[Any] = ContextVar("current_request", default=None)
 
 @cache
 def _patch_queues() -> None:
-    """Set `_current_request` while SGLang creates a sender or a receiver.
+    """Patch SGLang's prefill and decode queues, so that `_current_request` holds the request for
+    which a queue is creating a KV sender or receiver.
 
-    The classes are patched, because a queue creates the manager in its constructor, when nothing
-    refers to that queue yet.
+    This patches the classes and not their instances. It runs when a queue's constructor creates the
+    `Manager`, and nothing refers to that queue yet.
     """
     from sglang.srt.disaggregation.decode import DecodePreallocQueue
     from sglang.srt.disaggregation.prefill import PrefillBootstrapQueue
@@ -91,8 +92,9 @@ class Manager(BaseKVManager):
 
     prefill_info_table = _AnyPrefillInfo()
     deferred_bootstrap = None
-    """Only the allocation policy `prefill_complete` uses this, and SGLang refuses that policy with
-    this backend.
+    """An attribute that SGLang expects on a transfer manager, and that is always None here. Only
+    the allocation policy `prefill_complete` uses it, and SGLang refuses that policy with this
+    backend.
     """
 
     def __init__(
@@ -132,7 +134,9 @@ class Manager(BaseKVManager):
             self.generations.sources.append(self)
 
     def register_to_bootstrap(self) -> None:
-        """Do nothing, since a rank joins each room by itself."""
+        """Do nothing. SGLang's own transfer backends register each prefill rank with the bootstrap
+        server here, but in this backend a rank contacts that server separately for each request.
+        """
 
     def submit_prefill_recompute(self, kv_receiver: "Receiver", payload: object) -> None:
         kv_receiver.session.abort("retracted the request, and cannot ask for its prefill again")
@@ -250,7 +254,9 @@ class Sender(_SessionHandle, BaseKVSender):
         self.kv_mgr, self.bootstrap_room = mgr, bootstrap_room
         self._aux_index: int | None = None
         self._next_send_wait_event: Any = None
-        """SGLang sets this event when a forward pass may still be writing the next chunk."""
+        """A device event that the next `send` must wait for, or None. SGLang sets it when a forward
+        pass may still be writing the blocks to be sent.
+        """
         wait_s = envs.SGLANG_DISAGGREGATION_BOOTSTRAP_TIMEOUT.get()
         self.session = SendSession(mgr.context, wait_s, self)
         mgr.join(self.session, mgr.room_server_address, bootstrap_room)
@@ -339,8 +345,9 @@ class Receiver(_SessionHandle, BaseKVReceiver):
     def _keep_out_of_cache(self) -> None:
         """Keep the received KV from being reused by other requests or saved to the pool.
 
-        If the SGLang request is unknown, this marks the server's whole cache as holding KV of
-        earlier weights.
+        This marks the SGLang request so that its KV is not cached. If that request is unknown, it
+        instead marks the server's whole cache as holding KV of earlier weights, which stops all
+        saves.
         """
         if self._request is None:
             self.kv_mgr.weights.has_old_kv = True

@@ -58,7 +58,11 @@ class BufferGroup:
         return f"{self._num_rows * sum(sizes)} bytes in {len(sizes)} buffers, {digest(sizes)[:12]}"
 
     def block_ids(self, given: object) -> Addresses:
-        """Return the block ids as an array, after a range check: they become raw addresses."""
+        """Return the block ids in `given` as a flat array, which is empty if `given` is None or the
+        group has no buffers.
+
+        Raise `ValueError` if an id is out of range, because the ids are turned into raw addresses.
+        """
         is_empty = given is None or not len(self._addresses)
         ids = np.array([] if is_empty else given, np.int64).ravel()
         if ((ids < 0) | (ids >= self._num_blocks)).any():

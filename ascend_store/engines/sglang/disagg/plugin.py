@@ -19,7 +19,9 @@ _USER = f"the transfer backend {NAME}"
 
 
 def register() -> None:
-    """Make SGLang accept the transfer backend's name, and return its classes for that name."""
+    """Make SGLang accept `ascend_store` as the name of a transfer backend, and use this package's
+    classes when that backend is chosen. If SGLang lacks the APIs for that, only log a warning.
+    """
     if not hooks.TRANSFER_CHOICE.fits:  # Not an error, since most servers do not use this backend.
         logger.warning("%s", versions.disabled_message(hooks.TRANSFER_CHOICE))
         return

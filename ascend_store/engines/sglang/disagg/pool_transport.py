@@ -52,7 +52,9 @@ class Chunk(NamedTuple):
 
     @property
     def blocks_per_page(self) -> int:
-        """The blocks in each page, spread evenly so that the last page has little padding."""
+        """The number of this chunk's blocks that go into each page. The blocks are spread evenly
+        over the pages, so that the last page has little padding.
+        """
         count = len(self.block_ids)
         return cdiv(count, cdiv(count, max(1, _PAGE_BYTES // self.block_bytes)))
 
@@ -68,7 +70,8 @@ class ChunkOwner(NamedTuple):
 
 
 class PoolTransport:
-    """Writes and reads chunks, from any number of threads.
+    """Writes the chunks of a P/D transfer to the pool, and reads them from it. Any number of
+    threads may call it.
 
     A call retries while the node is full or slow, and raises `PoolError` at its request's deadline.
     """
@@ -182,7 +185,10 @@ class PoolTransport:
         return bool(outcomes)
 
     def _read_notifications(self) -> bool:
-        """Record which chunks have reached the backend. Return False if the node is gone."""
+        """Read the node's notifications, and record in `_deliveries` whether each write of a chunk
+        to the backend succeeded. Return False if the connection to the node was lost, and otherwise
+        True.
+        """
         notifications = self._lookup_client.take_notifications()
         for name, failure in notifications.delivered:
             self._deliveries.get(name, []).append(failure)

@@ -23,8 +23,9 @@ _KNOWN_STATES |= {"qsa_pending", "qsa_compressed", "minimax_index_k", "minimax_d
 _KNOWN_STATES |= {"block_scale", "block_scale_swa"}
 """SGLang's state types (caches other than the main KV) that P/D transfer supports.
 
-In each, a block's offset is its id times its size. For `dsa_tail`, only the first of SGLang's
-indices is a block id.
+They can be copied as plain blocks, because a block's offset in its buffer is the block's id times
+the block's size. For `dsa_tail`, SGLang passes several indices, of which only the first is a block
+id.
 """
 _KERNEL_OPTIONS = re.compile(r".*backend|enable_flashindexer")
 _WEIGHT_SHARDING_OPTIONS = re.compile(

@@ -25,9 +25,10 @@ error.
 """
 MAX_REASON_CHARS = 4000
 DIGEST_PREFIX = "the digest of"
-"""Compatibility fields with this prefix are compared only if both servers have them.
+"""The start of the name of each compatibility field that holds a digest of files or weights.
 
-One server may still be hashing its files or weights.
+A prefill and a decode server compare such a field only if both have it, because one of them may
+still be hashing.
 """
 
 Rank = Annotated[int, msgspec.Meta(ge=0, lt=1024)]
@@ -101,7 +102,9 @@ class Sent(Message, tag="Sent", kw_only=True):
 
 
 class Received(Message, tag="Received", kw_only=True):
-    """A decode rank has read a chunk. The writer releases the chunk once all its readers have."""
+    """A decode rank's acknowledgement that it has read a chunk of KV. The prefill rank that wrote
+    the chunk releases it once all the decode ranks that need it have acknowledged it.
+    """
 
     writer: Rank
     reader: Rank
@@ -109,7 +112,9 @@ class Received(Message, tag="Received", kw_only=True):
 
 
 class Leave(Message, tag="Leave", kw_only=True):
-    """A rank leaves the room. A `reason` marks a failure, which the room forwards to all ranks."""
+    """A rank's notice that it leaves a request's room. A non-empty `reason` means that the transfer
+    has failed, and the room server forwards that failure to all ranks in the room.
+    """
 
     reason: Annotated[str, msgspec.Meta(max_length=MAX_REASON_CHARS)] = ""
 

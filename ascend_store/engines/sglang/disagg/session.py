@@ -82,7 +82,9 @@ class TransferContext:
 
 
 class _EndedError(Exception):
-    """Stops a copy job whose session has ended."""
+    """Raised inside a job that copies a chunk of KV, to stop the job once its transfer session has
+    ended.
+    """
 
 
 class TransferSession(ABC):
@@ -248,11 +250,19 @@ class _Unacknowledged:
 
     readers: set[int]
     deadline: float = inf
-    """This is set when the chunk is announced. Until then, the transport enforces the deadline."""
+    """The monotonic time by which all of the chunk's readers must acknowledge it.
+
+    It is infinite until the chunk has been written to the pool and announced to the readers,
+    because `PoolTransport` enforces the deadline during the write.
+    """
 
 
 class SendSession(TransferSession):
-    """The prefill side. It owns the chunks, and succeeds once the decode server has them all."""
+    """A prefill rank's side of one request's P/D transfer.
+
+    It writes the request's KV to the pool in chunks, and holds each chunk there until the decode
+    ranks have read it. It succeeds once they have read all the chunks.
+    """
 
     _IS_DECODE = False
 
@@ -359,7 +369,11 @@ class SendSession(TransferSession):
 
 
 class ReceiveSession(TransferSession):
-    """The decode side. It succeeds once all the blocks that it expects have been filled."""
+    """A decode rank's side of one request's P/D transfer.
+
+    It reads the chunks of KV that the prefill ranks announce, and succeeds once all the blocks that
+    it expects have been filled.
+    """
 
     _IS_DECODE = True
 

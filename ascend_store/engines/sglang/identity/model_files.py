@@ -157,7 +157,11 @@ def _sources(options: Mapping[str, Any], commit: str | None) -> list[WeightSourc
 
 
 def _config_folder(source: WeightSource, cache_dir: str | None) -> Path | None:
-    """Return a model's folder. SGLang puts only the weights into `--download-dir`."""
+    """Return the local folder with the model's config and code, or None if there is none.
+
+    Try the default Hugging Face cache before `cache_dir` (SGLang's `--download-dir`), because
+    SGLang downloads only the weights into the latter.
+    """
     for download_dir in dict.fromkeys((None, cache_dir)):
         try:
             return local_folder(source.name, source.revision, download_dir)

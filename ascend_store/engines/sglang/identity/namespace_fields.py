@@ -44,7 +44,9 @@ _KV_VARIABLES = re.compile(
     r"SGLANG_\w*(KV(_?CACHE)?_LAYOUT|HND_KVCACHE|_NZ|UNIFIED_KV_FP8|FP8_INDEX_CACHE|PHASE_LAYOUT"
     r"|IGNORED_LAYERS|ONLINE_QUANT_CONFIG|KV_FORMAT|ONLINE_MXFP4|ONLINE_DENSE_LINEAR|DENSE_FP8)"
 )
-"""The environment variables that change the order of a page's bytes, or the quantisation."""
+"""Matches the names of the `SGLANG_` environment variables that are known to affect the KV, because
+they change the order of a page's bytes or the quantisation.
+"""
 
 
 def arguments() -> dict[str, Any]:
@@ -118,10 +120,11 @@ def ranks_per_machine() -> int:
 
 
 def num_plain_heads() -> int:
-    """Return the model's total number of KV heads, if pages can be split by head for another TP
-    size.
+    """Return the model's total number of KV heads, or 0 if its pages cannot be split by head.
 
-    That requires a token's heads to be adjacent in memory. Return 0 if they may not be.
+    Splitting by head lets a server with another TP size load the pages. It requires a token's heads
+    to be adjacent in memory, so the result is 0 for every device and option that may order them
+    differently.
     """
     import torch
     from sglang.srt.runtime_context import process_model_config

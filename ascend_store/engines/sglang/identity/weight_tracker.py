@@ -55,13 +55,15 @@ _MAY_CHANGE_WEIGHTS = {
     "CheckWeightsReqInput",
     "RpcReqInput",
 }
-"""SGLang's request classes that are not weight updates, but may change the weights.
+"""The names of SGLang's request classes that are not weight updates, but may change the weights.
 
-Like an unknown request, each makes the tracker hash the weights again. Unlike one, each is known to
-reach all ranks in the same step.
+Such a request makes the tracker hash the weights again, as a request of an unknown class does. The
+difference is that these classes are known to reach all ranks in the same scheduler step.
 """
 _POLL_STEPS = 16
-"""While a digest is pending, a busy server's ranks check on it once in this many steps."""
+"""While files or weights are being hashed in the background, the ranks of a busy server check
+whether that has finished once in this many scheduler steps.
+"""
 
 
 class WeightState(NamedTuple):
@@ -91,7 +93,12 @@ class WeightTracker:
     """
 
     def __init__(self, scheduler: Any, when_built: Callable[[Callable[[], None]], None]) -> None:
-        """`when_built` defers a callback until the scheduler's constructor has ended."""
+        """Start tracking the weights of `scheduler`. `when_built` defers a callback until the
+        scheduler's constructor has ended.
+
+        If that constructor has already ended, the server's pages become private, because its
+        weights may have been updated before the tracker existed.
+        """
         self._scheduler, self._when_built = scheduler, when_built
         self._name = WeightName(AS_LOADED)
         self._loaded_after_ns = time.time_ns() - int(
@@ -312,10 +319,12 @@ def _has_attention_dp() -> bool:
 
 
 def _can_hash_live_weights() -> bool:
-    """Return whether the ranks can combine their digests of the weights into one name.
+    """Return whether this server can name its live weights by hashing them on every rank and
+    combining the digests.
 
-    That needs ranks that run in lockstep. Pipeline stages do not, and a stage's KV also depends on
-    the weights of all earlier stages.
+    That needs certain SGLang APIs, and ranks that run in lockstep. The result is False under
+    pipeline parallelism, for example, because the stages do not run in lockstep, and a stage's KV
+    also depends on the weights of all earlier stages.
     """
     from sglang.srt.runtime_context import get_parallel
 
