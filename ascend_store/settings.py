@@ -26,7 +26,10 @@ _MAX_VALUE_CHARS, _MAX_FILE_BYTES = 4096, 1 << 20
 # Kubernetes sets these variables in every Pod for a Service whose name starts with ascend-store.
 _SERVICE_LINK = re.compile(r"_(SERVICE_HOST|SERVICE_PORT(_\w+)?|PORT|PORT_\d+_(TCP|UDP|SCTP)\w*)$")
 _NOT_SETTINGS = {"address", "ca", "cert", "key", "token", "token_file", "engine_url", "npu_kernel"}
-"""Variables with our prefix that the command line or the NPU's copy code reads for itself."""
+"""The environment variables that have the prefix `ASCEND_STORE_` but are not settings, in lower
+case and without the prefix. The command line or the NPU's copy code reads them directly, so they
+are not reported as unknown.
+"""
 _BYTES = {"": 1, "b": 1} | {
     letter + suffix: base**power
     for power, letter in enumerate("kmgtp", 1)
@@ -183,9 +186,11 @@ def default_dir() -> Path:
 
 @functools.cache
 def _temporary_folder(*given: str) -> Path:
-    """Choose a folder as `tempfile.gettempdir` does, but by permissions, not by a trial write.
+    """Return the first writable folder among `given` and the system's usual temporary folders.
 
-    That write fails while the disk is full, and a process would then look for its node elsewhere.
+    Unlike `tempfile.gettempdir`, this checks permissions instead of writing a test file. Such a
+    write fails while the disk is full, so a process would then look for its node in the wrong
+    folder.
     """
     for name in (*given, "/tmp", "/var/tmp", "/usr/tmp", os.curdir):
         if os.access(name, os.W_OK | os.X_OK) and Path(name).is_dir():
@@ -644,7 +649,10 @@ def _warn_once(variable: str) -> None:
 
 
 def read_file(path: Path, what: str) -> bytes:
-    """Read a file of settings or credentials. `what` is the setting or variable that names it."""
+    """Return the contents of a file of settings or credentials, or raise `SettingsError` if it is
+    unreadable or too large. `what` is the setting or variable that names the file, for the error
+    message.
+    """
     try:
         with path.open("rb") as file:
             data = file.read(_MAX_FILE_BYTES + 1)

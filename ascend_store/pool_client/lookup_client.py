@@ -40,7 +40,11 @@ _NO_NOTIFICATIONS = Notifications()
 
 
 def default_name(place: str = "") -> str:
-    """Return a name for an unnamed engine. `place` makes it unique on its host."""
+    """Return the name of an engine that was given none: the short host name, a hyphen and `place`.
+
+    `place` tells the engines of one host apart, for example by port or device. If it is empty, the
+    process id is used.
+    """
     return f"{socket.gethostname().partition('.')[0]}-{place or os.getpid()}"
 
 
@@ -118,9 +122,13 @@ class NodeLookupClient:
         """Return whether this client has received every invalidation that the node has completed,
         so that `take_notifications` will report them.
 
-        After connecting, describing a namespace, or finding the socket full, that is False until
-        the node has answered once more. It is True when there is no node. Raises `PoolError`, once,
-        if the answer does not come in time.
+        The client may lack one after it connects, describes a namespace to the node, or finds that
+        the socket may have been full. It then sends an empty lookup, and this method returns False
+        until the reply arrives, because the node sends any pending invalidation before that reply.
+        Each call waits up to `wait_s`.
+
+        Return True if there is no node. If the lookup times out, raise `PoolError` once, and return
+        True from later calls.
         """
         self.attach()
         connection, described = self._connection, self._description
@@ -239,7 +247,9 @@ class NodeLookupClient:
         self._send_hold_message(wire.ReleaseHold(name=name))
 
     def welcome(self) -> wire.Welcome | None:
-        """Return the node's `Welcome` once it has come. Raises `PoolError` if there is no node."""
+        """Return the node's `Welcome` message, or None if it has not arrived yet. Raise `PoolError`
+        if there is no node.
+        """
         return self._healthy_connection().welcome
 
     def take_notifications(self) -> Notifications:
@@ -348,7 +358,9 @@ class NodeLookupClient:
         return connection
 
     def _check_backend(self, connection: Connection) -> None:
-        """Warn once for each node if it and this engine are set to different backends."""
+        """Log a warning if this engine's `backend` setting does not fit its node's. The check runs
+        only once for each connection.
+        """
         if connection is self._backend_checked_on or (welcome := connection.welcome) is None:
             return
         self._backend_checked_on, theirs = connection, welcome.tiers.get(Tier.BACKEND)

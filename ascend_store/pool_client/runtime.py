@@ -30,7 +30,9 @@ class ClientRuntime:
         self.clock = clock
         self.sleep = sleep
         self.request_ids = itertools.count(1)
-        """All connections share this counter, so a request's id stays unique after a reconnect."""
+        """The source of ids for the requests that clients send to a node. All connections share it,
+        so an id stays unique after a reconnect.
+        """
 
     def connect(
         self, directory: Path, decoder: msgspec.msgpack.Decoder[wire.Reply]

@@ -26,9 +26,10 @@ A backend that never answers therefore does not delay the engines that start lat
 
 
 def check_node(settings: Settings, num_local_ranks: int) -> None:
-    """Wait for the node's lower tiers to connect, and warn of settings that it does not share.
+    """Wait for the node's lower tiers to connect, because the engine's first lookups would
+    otherwise miss. Then warn about settings that differ between this engine and the node.
 
-    Without the wait, the first lookups would miss.
+    Do nothing if the node cannot be reached.
     """
     with (
         suppress(OSError, StoreError, PoolError),  # The lookup client logs the reason.

@@ -32,10 +32,11 @@ _WRITE_BYTES = 256 << 20
 memory well within the transfer timeout.
 """
 _REGISTERED_WRITE_BYTES = 1 << 30
-"""The larger limit on the size of a write lease that applies once all of the node's memory is
-registered (page-locked) with the device.
+"""The limit on the size of a write lease, in place of `_WRITE_BYTES`, once all of the node's memory
+is registered (page-locked) with the device.
 
-All of it is faulted in by then, and copies are so fast that the pause between leases matters.
+It can be larger because the node has no memory left to fault in by then. Larger leases help because
+copies to registered memory are so fast that the pause between two leases matters.
 """
 _MIN_RESTART_DELAY_S = 5.0
 _MAX_RESTART_DELAY_S = 300.0

@@ -30,8 +30,9 @@ class Notifications(NamedTuple):
     if the node could not list them, so that any page may be gone.
     """
     delivered: tuple[tuple[str, Reason | None], ...] = ()
-    """A (hold's name, error) pair for each P/D hold whose in-transit pages have finished their
-    write-back. The error is None if the pages reached the backend.
+    """The outcomes of P/D holds on pages that are stored only for their transfer, as (hold's name,
+    error) pairs. The error is None if the pages have reached the backend, and otherwise the reason
+    why they never will.
     """
 
 
@@ -44,9 +45,11 @@ class LookupClient(Protocol):
     """
 
     def start_lookup(self, lookup: LookupRequest) -> int:
-        """Send a lookup, and return its ticket. It marks pages as used, but reserves none.
+        """Send a lookup, and return the ticket to pass to `poll_lookup`. The lookup marks the pages
+        that it finds as recently used, but does not protect them from eviction.
 
-        The client fills in the id and the timeout of `lookup`, and may shorten its keys.
+        The client fills in the id and the timeout of `lookup`, and drops any keys beyond the
+        protocol's limit.
         """
 
     def poll_lookup(self, ticket: int, wait_s: float) -> LookupResult | None:
@@ -93,10 +96,11 @@ class LookupClient(Protocol):
         """
 
     def release_hold(self, name: str) -> None:
-        """End this node's holds with that name, whoever made them.
+        """End the P/D holds with this name on the node, whichever client created them.
 
-        Holds on the same pages may be named `NAME#HOLDER`, so that each can be released separately.
-        Given only `NAME`, this ends the holds of the oldest holder.
+        Several transfers can hold the same pages under names of the form `NAME#HOLDER`, so that
+        each can be released separately. If `name` is only `NAME`, the holds of the oldest such
+        holder end.
         """
 
     def take_notifications(self) -> Notifications:
@@ -117,7 +121,9 @@ class Lease:
     committed: bool = False
 
     def commit(self) -> None:
-        """Declare the shards written. Without this, a write is abandoned."""
+        """Mark a write lease's shards as completely written, so that the pool stores them. If the
+        lease ends without this call, the write is abandoned.
+        """
         self.committed = True
 
 

@@ -33,7 +33,9 @@ class EvictionScores(NamedTuple):
 
 
 def grades(log_scores: NDArray[np.floating]) -> bytes:
-    """Quantize log scores to one byte for each age band. The oldest band always gets 0."""
+    """Convert the logarithms of eviction scores, one for each page and age band, to one byte each.
+    A page's oldest age band always gets 0, the value that is evicted first.
+    """
     steps = (255 + 10 * log_scores).clip(1, 255).astype(np.uint8)
     steps[..., -1] = 0
     return steps.tobytes()

@@ -15,7 +15,10 @@ from ascend_store.core.reasons import Reason
 T = TypeVar("T")
 
 _MAX_BYTES = 1 << 20
-"""The fallback decodes without a schema, so a larger message could block the node for seconds."""
+"""The size of the largest message that is decoded again, without its unknown parts, after it has
+failed validation. That second attempt uses no schema, so a larger message could block the node for
+seconds.
+"""
 _REASONS = frozenset(Reason)
 _form_of: Callable[[Any], inspect.Type] = cache(inspect.type_info)
 

@@ -6,7 +6,9 @@ from ascend_store.compat import StrEnum
 from ascend_store.core.pages import PageOwner
 
 HONOURED, REFUSED = "hints_honoured.", "hints_refused."
-"""The prefixes of the counters' names. A `HintKind` or a `HintRefusal` follows."""
+"""The name prefixes of the counters of honoured and of refused hints. A counter's full name is
+`HONOURED` plus a `HintKind`, or `REFUSED` plus a `HintRefusal`.
+"""
 
 
 class HintKind(StrEnum):
@@ -50,7 +52,9 @@ class HintMessage(NamedTuple):
 
     hint: Hint
     request_id: bytes
-    """A random id for the request, since users choose the engine's own ids."""
+    """A random id for the request. The engine's own request id is not used, because users can
+    choose it, so it may not be unique.
+    """
     has_ended: bool
     owner: PageOwner
     prefix: bytes

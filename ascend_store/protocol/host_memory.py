@@ -8,9 +8,9 @@ REGISTER_BYTES = 16 << 20
 """The size of the pieces in which host memory is registered (page-locked) with a device. Each
 boundary between pieces is at an address that is a multiple of this size.
 
-A driver refuses a transfer that spans two pieces. Transfers are cut at the same addresses, so
-they need not know what is registered, which changes while they run. The engine's own calls to the
-driver wait while a piece is registered, so pieces are small.
+A driver refuses a copy that spans two pieces, so every copy is split at these addresses. A copy
+then need not know which pieces are registered, which can change while it runs. The pieces are small
+because the engine's own calls to the driver block during each registration.
 """
 
 

@@ -115,8 +115,11 @@ def _parse_pair(text: str) -> dict[str, object]:
 
 @lru_cache(maxsize=1024)
 def _split(name: str) -> tuple[bool, str]:
-    """Return whether a flattened field name is addressed to ascend_store, and the rest of the name
-    after the containers and the pool's name. `ascendstorekeep` gives `(True, "keep")`.
+    """Split a flattened field name into whether it mentions ascend_store, even misspelt, and the
+    rest of the name. For example, `ascendstorekeep` gives `(True, "keep")`.
+
+    The rest excludes the pool's name and the names of enclosing fields such as
+    `kv_transfer_params`.
     """
     name = _CONTAINERS.sub("", name, count=1)
     for pool_name in _POOL_NAMES:

@@ -37,7 +37,9 @@ from ascend_store.protocol.slot_call import SlotCall
 PROTOCOL = 3
 MAX_MESSAGE_BYTES = 16 << 20
 MAX_KEYS = 1 << 18
-"""The most keys in one lookup or read. With blocks of 16 that is four million tokens."""
+"""The most keys in one lookup or read. With one key for each block of 16 tokens, that covers a
+prompt of four million tokens.
+"""
 MAX_WRITE_KEYS = 256
 """The most pages in one write lease. It is small because the node allocates the pages one by one,
 and serves no lookup meanwhile.
@@ -195,7 +197,7 @@ class Welcome(Message, tag="Welcome", kw_only=True):
     capacity_bytes: int
     embedded: bool
     tiers: dict[Tier, str] = {}
-    """The names of the lower tiers."""
+    """The name of each lower tier that the node has."""
     direct_only: bool = False
     """Whether the backend's client library needs an accelerator, which the node lacks. Only ranks
     that use direct transfer can then move pages to and from the backend.
@@ -275,7 +277,10 @@ class PagesRemoved(Message, tag="Removed", kw_only=True):
 
 
 class HoldDelivered(Message, tag="Delivered", kw_only=True):
-    """Reports that a hold's in-transit pages have reached the backend, or why they never will."""
+    """Tells the client that created a P/D hold that the held pages have reached the backend, or why
+    they never will. For a hold that the node has accepted, it is sent only if the pages are stored
+    just for the transfer.
+    """
 
     name: str
     error: Reason | None = msgspec.field(name="trouble", default=None)

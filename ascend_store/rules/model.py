@@ -35,9 +35,13 @@ class Quota:
     """The limits on one tenant's share of a node's memory."""
 
     max_bytes: int = 0
-    """Above this size, the tenant's new pages evict its own. 0 means no limit."""
+    """The most memory that the tenant may use, or 0 for no limit. At this size, the tenant's new
+    pages evict its own older pages.
+    """
     reserved_bytes: int = 0
-    """Up to this size, no other tenant evicts this tenant's pages."""
+    """The memory that is guaranteed to the tenant. While it uses no more than this, no other tenant
+    evicts its pages.
+    """
     max_pinned_bytes: int | None = None
     """The limit on the tenant's retained pages. Despite its name, it covers keeps and holds as
     well as pins. None means half of the memory that the tenant may use."""
@@ -118,15 +122,16 @@ class Rules:
         return self._epochs.get(namespace, 0)
 
     def invalidated_namespaces(self) -> list[str]:
-        """Return each namespace, and each `model_cutoff`, that has ever been invalidated."""
+        """Return the id of each namespace that has ever been invalidated. The list includes the
+        pseudo-namespaces that record the invalidation of a whole model (see `model_cutoff`).
+        """
         return list(self._epochs)
 
     def next_epoch(self, namespace: str) -> int:
         """Return the epoch that a new invalidation of this namespace would set.
 
-        It is the Unix time in seconds, or the present epoch + 1 if that is higher.
-
-        A namespace that has reached the highest epoch stays there.
+        It is the Unix time in seconds, or the current epoch + 1 if that is higher, but never more
+        than `MAX_EPOCH - 1`.
         """
         now = int(self.clock())
         if now >= MAX_EPOCH // 2:  # A clock that is this far off must not use up the epochs.
@@ -134,9 +139,11 @@ class Rules:
         return min(max(now, self.epoch(namespace) + 1), MAX_EPOCH - 1)
 
     def cutoffs(self, namespace: str) -> list[str]:
-        """Return the names of the pseudo-namespaces that record invalidations of whole models.
+        """Return the `model_cutoff` of each model name under which this namespace is served, or an
+        empty list if the namespace is unknown.
 
-        There is one `model_cutoff` for each model name under which this namespace is served.
+        Each is the name of a pseudo-namespace whose epoch records when that whole model was last
+        invalidated.
         """
         info = self.namespaces.get(namespace)
         return [model_cutoff(model) for model in info.models] if info else []
@@ -223,9 +230,9 @@ class Rules:
         self.apply_namespace_renewal(info.id, now, now + lifetime_s)
 
     def leave_fleet(self, node: str) -> None:
-        """End a node's membership, so that invalidations stop waiting for it.
+        """End a node's membership of the fleet, so that invalidations stop waiting for that node.
 
-        Rules that are not replicated have no fleet, so only `RuleStore` has anything to do.
+        This base class has no fleet, so it does nothing. `RuleStore` overrides the method.
         """
 
     def forget_expired(self) -> None:

@@ -27,7 +27,9 @@ RECORD_TIMEOUT_S = 20.0
 It is long because the fsync also waits for the disk tier's writes.
 """
 _SPARE_TIMEOUT_S = 3.0
-"""How long a change waits for the other copies of the rule file, after the state folder's."""
+"""How long an operator's change waits for the spare copies of the rule file to be written, after
+the primary copy in the state folder has been written.
+"""
 _CLOSE_TIMEOUT_S = 5.0
 _CHECK_INTERVAL_S = 1.0
 """How often to check that a rule file still exists, or to retry a write that failed."""
@@ -46,7 +48,12 @@ class _RuleFileWriter:
     """
 
     def __init__(self, folder: Path, prepare: Callable[[], None], disk: Path | None) -> None:
-        """`prepare` creates the folder if it is missing, and raises if it may not be written."""
+        """Create the writer of the rule file in `folder`.
+
+        `prepare` is called before each write. It must create the folder if it is missing, and raise
+        if the node may not write there. `disk` is the disk tier's folder, from which pages are
+        deleted if the file system is full.
+        """
         self.folder = folder
         self.written_version = 0
         self.tried_version = 0
@@ -154,9 +161,11 @@ class RuleRecorder:
             writer.tick(self._version, self._content, is_urgent)
 
     def flush(self) -> Iterator[None]:
-        """Write the present rules at once, and yield until they would survive a power cut.
+        """Start to write the current rules at once, and yield repeatedly until they are durably on
+        disk. The caller must keep calling `tick` meanwhile, because that collects the writes'
+        results.
 
-        The caller must keep calling `tick`. Raises `RecordError` if the primary copy fails.
+        Raise `RecordError` if the primary copy, in the state folder, is not written in time.
         """
         version = self._start_urgent_write()
         deadline = time.monotonic() + RECORD_TIMEOUT_S
@@ -199,7 +208,10 @@ class RuleRecorder:
 
 
 def _spare_preparer(settings: Settings, folder: Path) -> Callable[[], None]:
-    """Return the function that makes the admin folder or the disk's folder ready for writing."""
+    """Return a function that creates and checks `folder`, so that a spare copy of the rule file can
+    be written there. `folder` is the admin folder or the disk tier's folder, and the function also
+    locks the latter.
+    """
     if folder == settings.admin_dir:
         return partial(prepare_admin, folder)
     lock = private_files.Lock(folder, is_folder=True)

@@ -37,9 +37,10 @@ def folders(settings: Settings) -> list[Path]:
 def load(settings: Settings) -> list[pb.Rule]:
     """Read every copy of the rule file, and return all their rules, including duplicates.
 
-    Raises `StoreError` if a copy is bad and no good one exists, because rules would be lost. Two
-    cases only log a warning: a disk tier that fails or stalls, since it has its own record of the
-    epochs, and a file that another user has put there, which is not read.
+    Raise `StoreError` if a copy is damaged or unreadable and no good copy exists, because rules
+    would be lost. Two kinds of copy are skipped with only a warning, even then. One is a copy on a
+    disk tier that fails or stalls, because that tier has its own record of the epochs. The other is
+    a file that belongs to another user, which is never read.
     """
     paths = [each / NAME for each in folders(settings)]
     copies, faults, threads = [], [], Threads(len(paths), "rule-file")

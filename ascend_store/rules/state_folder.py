@@ -65,9 +65,9 @@ class StateFolder:
     def __init__(self, path: Path, disk: Path | None, root: Path | None = None) -> None:
         """Describe the state folder at `path`, without creating or locking it.
 
-        `disk` is the disk tier's folder, which gives up space if the file system is full. `root` is
-        the parent of `path`, unless the setting `state_dir` chose the path. `acquire` makes both
-        folders accessible to this user only.
+        `disk` is the disk tier's folder, from which pages are deleted if the file system is full.
+        `root` is the parent of `path`, or None if `path` is not in a default location, as with the
+        setting `state_dir`. `acquire` makes `path` and `root` accessible to this user only.
         """
         self.path = path
         self.node_id = ""
@@ -132,7 +132,8 @@ def check(settings: Settings) -> None:
 def claim(settings: Settings) -> StateFolder:
     """Find or create the state folder of the node with these settings, lock it, and return it.
 
-    `settings.admin_dir` must be set, because it is the last resort.
+    `settings.admin_dir` must be set, because the state folder is created there if no default
+    location can be written.
     """
     if settings.state_dir:
         return _claim_given(settings.state_dir, settings.disk)
@@ -156,10 +157,11 @@ def claim(settings: Settings) -> StateFolder:
 
 
 def left_behind(settings: Settings, state: StateFolder) -> list[Path]:
-    """Return the state folders that this node has used before under other default parent folders.
+    """Return the state folders that this node has used before under other default parent folders,
+    so that the rules in them can stay in force.
 
-    A node moves to another place while its home is read-only, for example, and later moves back.
-    The rules that it recorded in either must stay in force.
+    A node can have several, because it falls back to another parent folder while the preferred one
+    is unusable, such as a read-only home folder, and later moves back.
     """
     if settings.state_dir:
         return []
@@ -219,7 +221,9 @@ def _default_roots(settings: Settings) -> Iterator[Path]:
 
 
 def _claim_existing(root: Path, name: str, disk: Path | None) -> StateFolder | None:
-    """Lock and return the state folder under `root` that best matches this host, if any does."""
+    """Lock and return the existing state folder under `root` whose recorded host best matches this
+    host. Return None if no folder matches, or if other nodes have locked all that do.
+    """
     if not root.is_dir():
         return None
     private_files.make_private(root)
@@ -274,7 +278,9 @@ def _read_record(folder: Path) -> _Record | None:
 
 
 def _is_in_container() -> bool:
-    """Return whether the host name is a container's own, which its next start may change."""
+    """Return whether this process runs in a container with its own host name (UTS namespace). Such
+    a host name may change at the container's next start.
+    """
     try:
         return Path("/proc/self/ns/uts").stat().st_ino != _HOSTS_OWN_UTS_NAMESPACE
     except OSError:

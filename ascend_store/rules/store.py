@@ -30,7 +30,9 @@ _MODES = {pb.MODE_ON: Mode.ON, pb.MODE_SAVE_ONLY: Mode.SAVE_ONLY, pb.MODE_OFF: M
 MAX_NAMESPACE_RULES = 1024
 """How many descriptions of namespaces are kept. Each is a rule named `profile/NAMESPACE`."""
 MAX_PIN_TOMBSTONES = 4096
-"""How many tombstones of pins are kept. A router may pin and unpin every session's prompt."""
+"""The most tombstones (records of removal) of pins that are kept. They need a limit because a
+router may pin and unpin every session's prompt.
+"""
 
 _UpdateTimes = dict[str, tuple[int, str]]
 """For each rule's name, the pair (update time in nanoseconds, name). The lowest pair is the oldest
@@ -89,8 +91,9 @@ class RuleStore(Rules):
     def __iter__(self) -> Iterator[pb.Rule]:
         """Yield every rule that another replica needs to catch up, including tombstones.
 
-        For a pin whose TTL was shortened there is a second rule, which loses to the pin and
-        carries the expiry of the pin's earlier versions.
+        A pin whose TTL was shortened also yields a tombstone that is dated just before the pin, so
+        it does not remove the pin. That tombstone tells the other replica until when an earlier
+        version of the pin could come back.
         """
         superseded = [self._pin_tombstone(name, earlier_ns=1) for name in self._superseded_until_ns]
         return iter([*self._rules.values(), *superseded])
@@ -227,14 +230,20 @@ class RuleStore(Rules):
             self._superseded_until_ns[winner.name] = until_ns
 
     def _pin_tombstone(self, name: str, earlier_ns: int = 0) -> pb.Rule:
-        """Return a tombstone that outlasts every earlier version of this pin."""
+        """Return a tombstone for this pin that lasts until the latest expiry of the pin's earlier
+        versions, so that no node can bring one of them back.
+
+        Its timestamp is `earlier_ns` nanoseconds before that of the stored rule.
+        """
         rule = pb.Rule(name=name)
         rule.update_time.FromNanoseconds(self._rules[name].update_time.ToNanoseconds() - earlier_ns)
         rule.expire_time.FromNanoseconds(self._superseded_until_ns[name])
         return rule
 
     def _add_and_trim(self, times: _UpdateTimes, rule: pb.Rule, limit: int) -> None:
-        """Add a rule's update time to `times`. If that exceeds `limit`, forget the oldest there."""
+        """Add a rule's update time to `times`. If `times` then has more than `limit` rules, drop
+        the oldest of them from the store.
+        """
         times[rule.name] = (rule.update_time.ToNanoseconds(), rule.name)
         if len(times) > limit:
             self._forget(min(times.values())[1])
@@ -268,9 +277,10 @@ def _quota(quota: pb.Quota) -> Quota:
 
 
 def _precedence(rule: pb.Rule) -> tuple[int, str, bytes]:
-    """Return a rule's sort key. Of two rules with one name, `merge` keeps the higher.
+    """Return a rule's sort key: its timestamp, its author and its encoding. Of two rules with the
+    same name, `merge` keeps the one with the higher key.
 
-    An invalidation that a node has learnt from an engine or a tier has no author, so the operator's
-    own rule with the same epoch is higher.
+    An operator's invalidation thus wins over one with the same epoch that a node has learnt from an
+    engine or a tier, because the latter has an empty author.
     """
     return rule.update_time.ToNanoseconds(), rule.author, rule.SerializeToString(deterministic=True)

@@ -24,7 +24,7 @@ class ControlState:
         return scope.epoch < self._epochs.get(scope.namespace.id, 0)
 
     def current(self, scope: KeyScope) -> KeyScope:
-        """Return the scope at the latest known epoch."""
+        """Return this key scope, updated to its namespace's latest known epoch if it is behind."""
         return scope.at(self.epoch(scope.namespace.id)) if self.is_behind(scope) else scope
 
     def update(self, namespace: str, epoch: int, mode: Mode) -> bool:

@@ -127,7 +127,8 @@ class JobTracker:
     def release_all(self) -> None:
         """Unreference the blocks of every save in flight.
 
-        That is safe only after every rank has cancelled its unfinished saves, and so commits none.
+        Call this only after every rank has cancelled its unfinished saves, because a rank could
+        otherwise store a block that the engine has already reused.
         """
         for entry in self._entries.values():
             self._release(entry)

@@ -21,13 +21,13 @@ wait, the request would be put off to the next engine step, which usually takes 
 FRESH_S = 1.0
 """The TTL of a lookup's result. A request that is still queued then is looked up again."""
 _MARGIN_S = 0.05
-"""A stored prefix is recomputed only if that is at least this much quicker than fetching it, since
-computing also takes the device from other requests.
+"""The time by which recomputing a stored prefix must beat fetching it, for the scheduler to choose
+recomputing. The margin exists because computing also takes the device from other requests.
 """
 
 
 class ReservationStatus(Enum):
-    """The progress of a request that the node protect a hit's pages from eviction."""
+    """The state of a reservation, in which the node protects a hit's pages from eviction."""
 
     PENDING = auto()
     GRANTED = auto()
@@ -74,7 +74,7 @@ class PendingLookup:
         self.result_asked_at = now
         """The time at which the lookup that returned `result` was sent."""
         self.error: Reason | None = None
-        """Why the node gave no result, or did not reserve the hit."""
+        """Why the node gave no result or did not reserve the hit, or None if neither has failed."""
         self.num_seen_tokens: int | None = None
         """The node's estimate of how many leading tokens an earlier prompt shared with this one.
         Only the first result sets it, since a resent lookup would match its own first attempt.
@@ -172,10 +172,10 @@ class PendingLookup:
 
     def stored(self, for_other_hosts: bool) -> LookupResult:
         """Return a `LookupResult` with a 1 for each page that the request need not save, because
-        the pool has it in a usable tier. Call this after `choose_hit`.
+        the pool has it in a tier that is fast enough to load from. Call this after `choose_hit`.
 
-        With `for_other_hosts`, the pages are for a decode engine, which cannot read this host's
-        disk.
+        Set `for_other_hosts` if the pages are for a decode engine, which cannot read this host's
+        disk. If any page is on the disk, only the pages in memory then count as stored.
         """
         result = self.result
         if result is None or self.error is not None:

@@ -19,8 +19,9 @@ class SchedulerPlugin:
     """
 
     tracks_pages = False
-    """Whether the scheduler calls `on_pages_copied` and `on_pages_removed`. If any plugin sets
-    this, each lookup costs one more socket read.
+    """Whether the scheduler calls this plugin's `on_pages_copied` and `on_pages_removed`. If any
+    plugin sets this, each lookup costs one more socket read, because the scheduler first collects
+    the node's notices of removed pages.
     """
 
     def on_admit(

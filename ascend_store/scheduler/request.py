@@ -44,8 +44,9 @@ class RequestInfo(NamedTuple):
     this object once for each request, and is responsible for ending it.
     """
     cut_by: Reason | None = None
-    """The miss reason for the tokens that `hashes` does not cover, such as those after a media item
-    with a uuid. It is None if `hashes` was not cut short.
+    """The miss reason for the tokens that `hashes` does not cover, or None if `hashes` was not cut
+    short. For example, the hashes stop at a media item that the request identifies by a uuid rather
+    than by its content.
     """
 
 
@@ -78,7 +79,9 @@ class RequestState:
     """
     prefill_started_at: float | None = None
     receiver: TransferReceiver | None = None
-    """The receiver of the request's P/D transfer. It is None after the first admission."""
+    """The decode side of the request's P/D transfer. It is None if the request receives no
+    transfer, or once the engine has admitted the request.
+    """
 
     @property
     def sender(self) -> TransferSender | None:
@@ -130,7 +133,9 @@ class RequestState:
         return plan
 
     def time_prefill(self, prefill_rate: PrefillRateEstimator, now: float) -> None:
-        """Record how long the prefill took, once for each admission."""
+        """Add the length and duration of the request's prefill, which has ended at `now`, to
+        `prefill_rate`. Further calls do nothing until the request is admitted again.
+        """
         start, self.prefill_start = self.prefill_start, None
         if start is not None and self.prefill_started_at is not None:
             prefill_rate.record(self.info.num_tokens - start, now - self.prefill_started_at)

@@ -18,15 +18,16 @@ class SavePolicy(NamedTuple):
     prompt: bool = True
     output: bool = True
     max_tokens: int = 0
-    """No token after this many is saved. 0 means no limit."""
+    """Only this many leading tokens of a request may be saved. 0 means no limit."""
 
 
 class SavePlan:
     """Plans one request's saves, from its admission to its end or its preemption.
 
-    Whole prefix pages are saved as they fill. So are the *resume points*, where a later request's
-    hit is likely to end: the prompt's end, the turn's end, and a fork. Each takes a short
-    page if it lies inside a page, and a checkpoint if the model has more than full attention.
+    Whole prefix pages are saved as they fill. More is saved at each *resume point*, where a later
+    request's hit is likely to end: the prompt's end, the turn's end, and a fork. A resume point
+    gets a short page if it lies inside a page, and a checkpoint if the model has sliding-window or
+    Mamba layers.
     """
 
     def __init__(
@@ -137,9 +138,10 @@ class SavePlan:
 
         The result maps (group, index in the block table) to the block id.
 
-        The request may end after any aligned position, and by then the engine may have freed blocks
-        that slid out of the window. Only the window's oldest blocks can be freed within the next
-        two aligned positions, so only those are returned.
+        The request's end is not known in advance, so its checkpoint may fall on any multiple of the
+        cache's alignment, and the engine frees blocks as they slide out of the window. Only the
+        window's oldest blocks are returned, because the others cannot be freed before the request
+        has advanced by twice the alignment.
         """
         position, step = self._position, self._spec.alignment
         at_risk: dict[tuple[int, int], int] = {}

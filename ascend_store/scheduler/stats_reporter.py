@@ -13,7 +13,9 @@ _INTERVAL_S = 1.0
 MAX_BUFFERED_REQUESTS = 256
 MAX_BUFFERED_DROPS = 256
 _MAX_DROPPED_KEY_BYTES = 1024 * KEY_BYTES
-"""Only a dropped save's leading keys are reported, since a hit ends at the first absent page."""
+"""The most bytes of keys that are reported for one dropped save. Its leading keys are enough to
+explain a later miss, because a hit ends at the first absent page.
+"""
 
 
 class StatsReporter:

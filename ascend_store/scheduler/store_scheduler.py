@@ -70,7 +70,9 @@ class StoreScheduler:
         stats: StatsReporter | None = None,
         plugins: Sequence[SchedulerPlugin] = (),
     ) -> None:
-        """Pass `control` to share it between schedulers, and `stats` to share it with plugins."""
+        """Create a scheduler with no requests. It makes its own `control` and `stats` by default.
+        Pass `control` to share it between schedulers, and `stats` to share it with plugins.
+        """
         self.spec = spec
         self.shards = shards
         self.reserve_hits = False
@@ -100,9 +102,11 @@ class StoreScheduler:
         self._ensure_lookup(info)
 
     def get_num_new_matched_tokens(self, info: RequestInfo, num_local: int) -> Match | None:
-        """Return what the pool adds to the engine's own hit, or None if that is not known yet.
+        """Return the pool's match for a request: the tokens that it can load beyond the `num_local`
+        tokens in the engine's own prefix cache. Return None if that is not known yet.
 
-        The engine may call this many times, and may ignore the match. Only the last one is valid.
+        The engine may call this many times for one request, and need not use the match. Only the
+        latest match is valid.
         """
         request, lookup = self._ensure_lookup(info)
         if not lookup.poll(self._clock()):
@@ -176,7 +180,9 @@ class StoreScheduler:
                 request.abandon_saves(Reason.SWITCHED_OFF)
 
     def on_tokens_scheduled(self, request_id: str, num_tokens: int) -> None:
-        """Start the saves that are due. After this step, `num_tokens` have their final KV."""
+        """Record that the request's first `num_tokens` tokens will have their final KV after this
+        engine step, and start the saves that then become due.
+        """
         request = self._requests.get(request_id)
         if request is None:
             return
@@ -271,7 +277,12 @@ class StoreScheduler:
         hint: Hint | None = None,
         reason: Reason = Reason.BYPASSED,
     ) -> None:
-        """Count the miss of a request that the engine has admitted without the pool."""
+        """Record that the engine has admitted a request without using the pool, and count the
+        tokens beyond the engine's own hit as missed for `reason`.
+
+        If the reason is `HASHING`, the request joins `awaiting_keys`, so that it can be saved
+        later.
+        """
         if reason is Reason.HASHING:
             self.awaiting_keys.add(request_id)
         for plugin in self._plugins:
@@ -377,10 +388,10 @@ class StoreScheduler:
         return request, lookup
 
     def _has_pages_to_load(self, hit: Hit) -> bool:
-        """Return whether any page stands behind this hit.
+        """Return whether loading this hit would copy at least one page.
 
-        A model without full attention has only checkpoints, and needs none at some positions, such
-        as the end of an attention chunk. A hit there would be a load of nothing.
+        It would not if the model has no full attention, and so stores only checkpoints, and the hit
+        ends at a position that needs no checkpoint, such as the end of an attention chunk.
         """
         return self.spec.has_prefix or self.spec.needs_checkpoint(hit.position)
 
@@ -465,7 +476,10 @@ class StoreScheduler:
                 self._pool.prefetch(page)
 
     def _on_control(self, namespace: str, epoch: int, mode: Mode) -> None:
-        """Record the node's epoch and mode, and abandon the saves that they forbid."""
+        """Record the epoch and the mode that the node has sent. Abandon the remaining saves of each
+        request whose keys are from an older epoch, or of all requests if the mode is now off. After
+        an invalidation, also notify the plugins.
+        """
         previous_mode = self.control.mode
         was_invalidated = self.control.update(namespace, epoch, mode)
         if not was_invalidated and mode is previous_mode:

@@ -37,7 +37,9 @@ class TransferSender(ABC):
 
 
 class TransferReceiver(ABC):
-    """The decode side. The request waits for pages that another engine is still saving."""
+    """The decode side of one request's P/D transfer. It makes the request wait for the pages that
+    the prefill engine is still saving.
+    """
 
     timeout_s: float
     """The minimum timeout of the request's load."""

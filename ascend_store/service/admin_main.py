@@ -27,7 +27,9 @@ _RPC_MODULES: tuple[RpcModule, ...] = (
 
 
 async def main() -> None:
-    """Serve the admin API for the node at the other end of stdin, until SIGTERM."""
+    """Serve a node's admin API until SIGTERM. The node starts this process, and passes it a socket
+    to the node as stdin.
+    """
     node_client = NodeClient(socket.socket(fileno=0))
     start = await node_client.started()
     if start is None or os.getppid() != start.node_pid:

@@ -96,9 +96,9 @@ def run(settings: Settings, embedded: bool, num_local_ranks: int = 1) -> None:
 def _should_exit_when_idle(
     server: NodeServer, engines_folder: EnginesFolder, idle_exit_s: float
 ) -> bool:
-    """Return whether an embedded node has been idle too long, or is idle and has lost its folder.
-
-    An unused embedded node does not restore a folder that was deleted.
+    """Return whether an embedded node should exit: it has been idle for over `idle_exit_s`, or it
+    is idle and has lost the lock on the engines' folder, as when the folder is deleted. In the
+    latter case no engine needs the folder, so the node exits rather than restore it.
     """
     idle_s = server.idle_s
     return idle_s > idle_exit_s or (idle_s > _CHECK_INTERVAL_S / 2 and engines_folder.is_lost)

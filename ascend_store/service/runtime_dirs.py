@@ -149,8 +149,10 @@ class EnginesFolder:
             raise StoreError(f"{self._path} was deleted, and another process has locked it")
 
     def _dismiss_embedded_node(self) -> None:
-        """Stop an embedded node that has taken this served node's folder. An engine can start one
-        while the marker file that reserves the folder is deleted.
+        """Stop an embedded node that has taken this served node's folder. That can happen after the
+        folder's marker file is deleted, because only that file stops engines from starting a node.
+
+        Raise `SupersededError` if the other node is a served node too.
         """
         with suppress(node_control.NoNodeError):
             status = node_control.status(self._path, timeout_s=0.2)

@@ -20,8 +20,8 @@ from ascend_store.core.shard_format import HEADER_BYTES, ShardId
 NUM_SLOTS, SLOT_BYTES = 16, 16 << 10
 SCRATCH_BYTES = NUM_SLOTS * SLOT_BYTES
 _RENEW_S = 600
-"""A directory's entry is rewritten once its stored last-use time is this many seconds older than
-the one that the caller knows.
+"""How many seconds a directory entry's stored last-use time may lag behind the time that `exchange`
+is given, before the entry is rewritten.
 """
 _COPIES = 3
 LAYOUT = RECORD_LAYOUT
@@ -49,8 +49,8 @@ def epoch_entries(epoch: int, valid_since_ms: int = 0) -> DirectoryEntries:
     """Return the directory entries that record a namespace's epoch, and the Unix time in
     milliseconds from which the namespace's pages are valid.
 
-    An invalidation is recorded in several copies, so that a sharded store spreads it over several
-    of its servers.
+    An epoch above 0, which means an invalidation, gets several redundant entries, so that a sharded
+    backend stores it on several of its servers.
     """
     since = b"/%d" % valid_since_ms if valid_since_ms else b""
     copies = range(_COPIES if epoch else 1)

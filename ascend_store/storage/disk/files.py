@@ -29,9 +29,10 @@ _MAX_SPARE_BYTES = 64 << 20
 
 
 def check(folder: Path) -> None:
-    """Raise `SettingsError` if the folder cannot be a disk tier.
+    """Raise `SettingsError` if the folder cannot be used for the disk tier.
 
-    A full or failing disk is accepted, since it only costs hits.
+    A full or failing disk raises nothing, because the node can still run with it, and merely has
+    fewer hits.
     """
     try:
         os.close(_open_lock(folder / f"v{VERSION}"))
@@ -86,10 +87,10 @@ class DiskFiles:
             return error.errno in (errno.ENOENT, errno.ENOTDIR, errno.ESTALE)
 
     def cost(self, size_bytes: int) -> int:
-        """Return the space that a file of this size may take.
+        """Return the most disk space, in bytes, that a file of this size is expected to take.
 
-        That is whole blocks, plus the extent map of a fragmented file, which ext4 adds only at
-        write-back.
+        That is its size in whole file-system blocks, plus an allowance for a fragmented file's
+        extent map, which ext4 allocates only when it flushes the file to disk.
         """
         blocks = cdiv(size_bytes, self._block_bytes)
         if blocks > 4:
@@ -235,7 +236,9 @@ def _open_lock(root: Path) -> int:
 
 
 def _check_owner(root: Path) -> None:
-    """Raise if another user owns the folder. Root would otherwise serve that user's pages."""
+    """Raise `PermissionError` if the folder belongs to a user other than this one or root. Without
+    this check, a node that runs as root would serve pages that the other user has written.
+    """
     if (owner := root.stat().st_uid) in (0, os.geteuid()):
         return
     with tempfile.TemporaryFile(dir=root) as ours:  # NFS may give our files to `nobody`.

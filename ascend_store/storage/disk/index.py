@@ -95,8 +95,9 @@ class DiskIndex:
     def add(self, key: str, size_bytes: int, stamp: int, is_new: bool = True) -> None:
         """Add a shard that is not in the index, with the last-use time `stamp` in nanoseconds.
 
-        A page's last-use time is the latest of its shards'. `is_new` is False for a file that the
-        scan has found, whose page is then ranked by age alone.
+        A page's last-use time is the latest of its shards'. `is_new` is False for an existing file
+        that was found by scanning the folder. Its page has no eviction score, so it is ranked by
+        age alone.
         """
         page = page_of(key)
         number = hash(page) & _BUCKET_MASK
@@ -186,7 +187,8 @@ class DiskIndex:
         """Return about `length` of the pages with the lowest eviction priority, as (last-use time,
         row) pairs. The page to evict first is at the end.
 
-        A sample sets the threshold, which avoids sorting all the pages.
+        To avoid sorting all pages, this estimates a cut-off priority from a sample, and sorts only
+        the pages at or below it.
         """
         stamps = np.frombuffer(self._stamps, np.int64)
         stride = len(stamps) // 65536 + 1

@@ -18,10 +18,11 @@ _ALIGNMENT = 4096
 
 
 class DiskReader:
-    """Reads large files with O_DIRECT, and small ones through the page cache.
+    """Reads large files with O_DIRECT, and small ones through the kernel's page cache.
 
-    The target memory is not aligned for O_DIRECT, so a large file goes through an aligned buffer.
-    The page cache would need that copy too, and filling and freeing it costs three times the CPU.
+    A large file is read into an aligned buffer and then copied, because the target memory is not
+    aligned for O_DIRECT. That is still cheaper than the page cache, which needs the same copy and
+    costs three times the CPU to fill and free.
     """
 
     def __init__(self) -> None:

@@ -201,7 +201,12 @@ class DiskBackend(LocalBackend):
         return Result.OK
 
     def _on_read_error(self, key: str, error: OSError) -> Result:
-        """Delete an unreadable shard, so that it is stored again, and return the get's result."""
+        """Handle a failed read of a shard's file. Return `MISSING` if the file was gone, and
+        otherwise `FAILED`.
+
+        The shard is deleted, so that it can be stored again, unless the error only means that the
+        process is short of resources.
+        """
         gone = isinstance(error, FileNotFoundError | NotADirectoryError)
         if not gone:
             self._warn("read", error)
@@ -305,7 +310,9 @@ class DiskBackend(LocalBackend):
         return self._used_bytes <= limit
 
     def _delete(self, keys: list[str]) -> bool:
-        """Delete shards of one page, and return whether all are gone. The rest stay indexed."""
+        """Delete these shards of one page, and return whether all were deleted. A shard whose file
+        could not be deleted stays in the index.
+        """
         deleted = []
         for key in keys:
             try:
@@ -343,7 +350,9 @@ class DiskBackend(LocalBackend):
         logger.warning("disk tier: %s was deleted or replaced; reopening it", self._folder)
 
     def _scan(self) -> None:
-        """Index every file. Puts are refused until a scan has finished without an error."""
+        """Rebuild the index from the files in the tier's folder. New pages are refused until one
+        such scan has finished without an error.
+        """
         index = self._index
         with self._folder_lock, suppress(OSError):
             if self._holds_folder():
