@@ -40,11 +40,12 @@ _RETRY_DELAYS_S = (0.05, 0.2, 0.5)
 def exists(backend: Backend, keys: bytes, shape: PageShape, peek: bool = False) -> bytes:
     """Return one `Result` byte for each page, which is `OK` if the backend has all of its shards.
 
-    Most keys of a lookup are absent, and one shard is enough to show that. So the first call asks
-    for each page's first shard, and a second call asks for the other shards of the pages found.
+    Most keys of a lookup are absent, and one shard is enough to show that. So one query asks the
+    backend for each page's first shard, and a second asks for the other shards of the pages found.
 
-    The first absent page decides the reason for the miss, so those calls also ask for all of its
-    shards. Any other page that lacks its first shard is `MISSING`, and never `PARTIAL`.
+    All shards of the first absent page are checked too, because the reason for the miss depends on
+    whether that page is `MISSING` or `PARTIAL`. Any later page that lacks its first shard is
+    reported as `MISSING`, even if it has other shards.
 
     With `peek`, the pages keep their position in the store's eviction order.
     """
@@ -152,7 +153,9 @@ def get(
 
 
 def remove(backend: Backend, keys: bytes, shape: PageShape) -> bytes:
-    """Remove these pages from the store."""
+    """Remove all shards of these pages from the backend, and return one `Result` byte for each
+    page.
+    """
     shards = _shards(shape)
     results = backend.remove(_names(split_keys(keys), shards, shape))
     return bytes(map(max, _by_page(results, len(shards))))
@@ -220,6 +223,8 @@ def _by_page(per_shard: list[T], num_shards: int) -> list[list[T]]:
 
 
 def _page_result(results: list[Result]) -> Result:
-    """Return a page's result, given those of its shards."""
+    """Combine the results of a page's shards into the page's result. That is the worst of them,
+    except that it is `PARTIAL` if some shards are `OK` and the rest are `MISSING`.
+    """
     worst = max(results)
     return Result.PARTIAL if worst is Result.MISSING and Result.OK in results else worst

@@ -26,7 +26,9 @@ class ThroughputEstimator:
         self._num_calls = 0
         self._now = 0.0
         self._share_s = 0.0
-        """A clock that runs at 1/n of real time while n calls are in flight."""
+        """A clock, in seconds, that runs at 1/n of real time while n transfers are in flight. Its
+        advance during a transfer is therefore that transfer's share of the elapsed time.
+        """
 
     @property
     def bytes_per_s(self) -> float:

@@ -85,7 +85,9 @@ def _check_transfer(settings: Settings, backend: Driver | None) -> None:
 
 
 def _check_disk(folder: Path, timeout_s: float) -> None:
-    """Check the disk's folder on a thread, so that a stalled disk cannot block start-up."""
+    """Raise `SettingsError` if the disk tier cannot use this folder. The check runs on a thread and
+    is abandoned without an error after `timeout_s`, so that a stalled disk cannot block start-up.
+    """
     errors = []
 
     def check() -> None:

@@ -12,9 +12,11 @@ def rounded(size_bytes: int) -> int:
 
 
 class Allocator:
-    """Allocates by best fit and merges neighbouring holes, so pages of any sizes can mix.
+    """Allocates ranges of one region of memory by best fit, and merges neighbouring free ranges
+    (*holes*), so allocations of any sizes can mix.
 
-    Only holes are recorded, and a full pool has few.
+    It records only the holes and not the allocations, so its tables are small when the region is
+    full.
     """
 
     def __init__(self, capacity_bytes: int) -> None:

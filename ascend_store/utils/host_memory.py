@@ -42,7 +42,8 @@ def free_memory(root: Path = Path("/")) -> int:
 def put_first_for_oom_killer() -> None:
     """Have the kernel kill this process, a node, before any engine when memory runs out.
 
-    Workers map the whole pool, so it counts toward their size, yet killing one frees none of it.
+    Otherwise the kernel might choose an engine's worker, which looks large because it maps all of
+    the pool's memory, although killing it frees none of that memory.
     """
     try:
         _inherited_oom_score_adj()
@@ -56,9 +57,11 @@ def put_first_for_oom_killer() -> None:
 
 
 def put_behind_for_oom_killer(child_pid: int) -> None:
-    """Give a node's child process the `oom_score_adj` that the node started with.
+    """Make the OOM killer choose the node before this child of the node, by giving the child the
+    `oom_score_adj` that the node had before it raised its own.
 
-    Killing a child frees none of the pool, and the node would only start another.
+    Killing the child would not help, because that frees none of the pool's memory, and the node
+    would only start another child.
     """
     with suppress(OSError):
         Path(f"/proc/{child_pid}/oom_score_adj").write_text(_inherited_oom_score_adj())

@@ -57,10 +57,10 @@ rate_limit = RateLimit()
 
 
 def limit_own_loggers() -> None:
-    """Put the rate limit on the logger of each of our modules, imported yet or not.
+    """Add the rate limit filter to the logger of each of our modules, imported yet or not.
 
-    In an engine's process the handlers are the engine's, and a logger does not inherit its
-    parent's filters, so there is no single place for it.
+    Each logger needs the filter itself, because a logger does not inherit its parent's filters, and
+    in an engine's process the handlers belong to the engine.
     """
     package = Path(__file__).parents[1]
     for path in package.rglob("*.py"):

@@ -80,7 +80,9 @@ def replace(path: Path, content: bytes) -> None:
 
 
 class Lock:
-    """An exclusive `flock` on a folder or a file, which notices when that has been deleted."""
+    """An exclusive `flock` on a folder or a file. It counts as no longer held once the folder or
+    file has been deleted or replaced.
+    """
 
     def __init__(self, path: Path, *, is_folder: bool) -> None:
         self.path = path

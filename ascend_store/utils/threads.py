@@ -79,7 +79,9 @@ def in_background(work: Callable[[], R]) -> "Future[R]":
 
 
 def parallel_map(work: Callable[[T], R], items: Sequence[T], num_threads: int) -> list[R]:
-    """Return `work(item)` for each item, in order. The first exception ends all the threads."""
+    """Return `work(item)` for each item, in order, using up to `num_threads` threads. If a call
+    raises, no further calls start, and the exception is raised once the running calls have ended.
+    """
     remaining, results = deque(enumerate(items)), dict[int, R]()
 
     def drain() -> None:

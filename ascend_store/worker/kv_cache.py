@@ -96,7 +96,9 @@ class KVCache:
 
 
 def current_device() -> Device:
-    """Open this thread's accelerator, or the CPU if there is none, before any cache is known."""
+    """Return the `Device` for this thread's current accelerator, or for the CPU if there is none.
+    It is for callers that need a `Device` before they have any KV tensors.
+    """
     kind = torch.accelerator.current_accelerator(check_available=True)
     return KVCache([{"probe": torch.empty(1, device=kind or "cpu")}], [1], 1).device
 

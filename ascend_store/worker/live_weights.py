@@ -32,15 +32,18 @@ _CHUNK_BYTES = 16 << 20
 _COPY_BYTES = 64 << 10
 _CHECKSUM_ROW_BYTES = 16 << 10
 _SAMPLES = 4096
-"""A sample has at least this many elements of each tensor, and at least one of each row."""
+"""The fewest elements that a quick sample of the weights takes from each tensor that has that many.
+The sample also takes at least one element from each row.
+"""
 _NZ_TILE_ROWS, _NZ_TILE_COLUMNS, _NZ_MIN_TILE_BYTES = 16, 16, 32
 
 
 def weight_tensors(model: torch.nn.Module, all_buffers: bool = False) -> NamedTensors:
     """Return the model's parameters and its persistent buffers, such as KV scales, by name.
 
-    Serving engines keep scratch space in their other buffers. Transformers keeps its rotary
-    frequencies there, which `all_buffers` adds.
+    Non-persistent buffers are left out by default, because serving engines use them as scratch
+    space. `all_buffers` includes them, for Transformers, which keeps its rotary frequencies in such
+    buffers.
     """
     named: dict[str, torch.Tensor] = dict(model.named_parameters())
     for prefix, module in model.named_modules():

@@ -29,10 +29,12 @@ class PageCopier:
         """
 
     def copy(self, copy_blocks: CopyBlocks, before_lease: Callable[[], None] | None = None) -> None:
-        """Copy the pages that remain. Calling this again after an error resumes the copy.
+        """Copy the pages that have not been copied yet, so a call after an error resumes the copy.
+        For each lease, call `before_lease`, take the lease, and call `copy_blocks` to move the
+        bytes.
 
-        An exception from either callback stops the copy, and the lease that is open then is not
-        committed. Raises `PoolError` if the pool refuses a lease or fails to end it.
+        An exception from either callback stops the copy, and a lease that is open at that moment is
+        not committed. Raise `PoolError` if the pool refuses a lease or fails to end it.
         """
         num_pages = self._pages.num_pages
         while self.num_copied < num_pages:

@@ -32,8 +32,9 @@ class ShardedAxis(NamedTuple):
 
     dim: int
     segments: tuple[tuple[int, int], ...]
-    """A (length on this rank, number of heads in the whole model) pair for each segment of the
-    dimension. There are several if the dimension joins tensors that are sharded separately.
+    """The sections that make up the dimension, each as (its length on this rank, its number of
+    heads in the whole model). There are several if the dimension concatenates tensors that are
+    sharded separately.
     """
 
 
@@ -43,7 +44,9 @@ class LayerShard(NamedTuple):
     """
 
     tensors: object
-    """A tensor, or a tuple or list of them."""
+    """This rank's KV cache for the layer: one tensor, or a tuple or list of tensors (such as K and
+    V).
+    """
     part: int = 0
     num_parts: int = 1
     axes: Sequence[ShardedAxis] | None = None
@@ -96,7 +99,9 @@ class BlockView(NamedTuple):
     contiguous range of bytes, and any dimensions between them count such ranges in address order.
     """
     form: str
-    """The dtype, shape and memory order, as text. Engines share a layer only if this is equal."""
+    """The tensor's dtype, block shape and memory order, as text. Two engines can share a layer's
+    stored KV cache only if this text is equal.
+    """
     rows: BlockRows
 
     @property
@@ -147,10 +152,11 @@ def view_layer(name: str, cache: object, num_blocks: int) -> tuple[LayerPart, li
 def _view_blocks(
     name: str, tensor: object, num_blocks: int, num_parts: int, axis: ShardedAxis | None
 ) -> BlockView:
-    """Return a tensor as a view of its blocks' bytes, or raise `UnsupportedError`.
+    """Return a `BlockView` of one KV tensor, or raise `UnsupportedError` if its blocks cannot be
+    copied by address.
 
-    Dimension 0 must count blocks. It may also count the attention kernel's smaller blocks, if a
-    whole number of those make one block.
+    Dimension 0 must have length `num_blocks`, or a multiple of it if the attention kernel divides
+    each block into smaller blocks.
     """
     if not isinstance(tensor, torch.Tensor):
         raise UnsupportedError(f"the cache of {name} is a {type(tensor).__name__}, not a tensor")

@@ -87,7 +87,10 @@ class MemcacheDriver(Driver):
 
     @classmethod
     def servers(cls, folder: Path, host: str, memory_bytes: int) -> Servers:
-        """Return a MetaService. It holds no values, so the URL has each node contribute memory."""
+        """Return Memcache's metadata server (the MetaService), not yet started, and the URL for it.
+        The URL tells each node to contribute `memory_bytes`, because that server holds no values
+        itself.
+        """
         ports = free_ports(host, 3)
         meta, config_store, metrics = (join_host_port(host, port) for port in ports)
         command = [sys.executable, "-m", f"{__name__}.meta_service", meta, config_store, metrics]

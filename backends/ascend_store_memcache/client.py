@@ -10,7 +10,7 @@ from ascend_store.core.errors import StoreError
 GLOBAL_TO_HOST, HOST_TO_GLOBAL = 2, 3
 ERROR, NO_OBJECT, NO_KEY = -1, -3007, -3102
 MAX_REGISTERED_BYTES = 1 << 40
-"""The library refuses to register a larger region in one call."""
+"""The most bytes of host memory that Memcache's library agrees to register in one call."""
 _NO_LEASE = 0
 
 
@@ -30,7 +30,10 @@ class MemcacheBackend(Backend):
         """The addresses at which a large region was split into separately registered pieces."""
 
     def register(self, address: int, size_bytes: int) -> None:
-        """Register a region, except over TCP, where that would only expose it to peers."""
+        """Register a range of host memory with the library, so that it can transfer values to and
+        from that range. Do nothing over TCP, where registering would only expose the range to
+        peers.
+        """
         if self._uses_tcp:
             return
         end = address + size_bytes
@@ -95,14 +98,21 @@ class MemcacheBackend(Backend):
 
 
 def _check_length(replies: list[Any], requests: Sequence[object]) -> list[Any]:
-    """Return the replies if there is one per request. A failed batch gives one code, or none."""
+    """Return `replies` unchanged, or raise `StoreError` unless there is one for each request. When
+    a whole call fails, the library returns a single code or none.
+    """
     if len(replies) != len(requests):
         raise StoreError(f"Memcache failed a whole batch: it answered {replies[:1]}")
     return replies
 
 
 def _decode(codes: list[int], keys: list[str], results_by_code: dict[int, Result]) -> list[Result]:
-    """Convert codes to results. If no code is an expected one, the MetaService is down."""
+    """Convert the library's code for each key to a `Result`. A code that is not in
+    `results_by_code` becomes `FAILED`.
+
+    If none of the codes is in `results_by_code`, raise `StoreError`, because that means that
+    Memcache's metadata server (the MetaService) is down.
+    """
     if results_by_code.keys().isdisjoint(_check_length(codes, keys)):
         raise StoreError(f"Memcache's MetaService gave no answer (code {codes[0]})")
     return [results_by_code.get(code, Result.FAILED) for code in codes]

@@ -125,8 +125,9 @@ class MemcacheConfig:
         return values | {_DRAM: "0", _STORAGE: "false", _TIMEOUT: str(timeout_s)}
 
     def for_rank(self, timeout_s: int, lend_bytes: int) -> dict[str, str]:
-        """Return the library's configuration for an engine's rank. The rank contributes memory only
-        if the protocol is bound to the device.
+        """Return the library's configuration for an engine's rank. The rank contributes memory,
+        including `lend_bytes` of host memory, only under a `device_` protocol such as
+        `device_rdma`.
         """
         client = self.for_client(timeout_s)
         if self.device_protocol and (lend_bytes or self.hbm_bytes):
@@ -202,7 +203,10 @@ def _check(key: str, value: str) -> None:
 
 
 def _suggestion(unknown_key: str) -> str:
-    """Suggest a known key. Prefixes are left out, or they would make all keys look alike."""
+    """Return " (did you mean KEY?)" with the known key that is closest to `unknown_key`, or "" if
+    none is close. Keys are compared without their common prefixes, which would make them all look
+    alike.
+    """
     by_short_name = {_short_name(key): key for key in sorted(KEYS)}
     near = difflib.get_close_matches(_short_name(unknown_key), by_short_name, n=1, cutoff=0.75)
     if not near:

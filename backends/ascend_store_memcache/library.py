@@ -17,10 +17,11 @@ from ascend_store_memcache.config import FILE, MemcacheConfig
 
 _DRIVER = Path("/dev/davinci_manager")
 _FOLDER = f"ascend-store-memcache-{uuid.uuid4().hex}"
-"""The prefix of the folder for the configuration file, to which the process id is added.
+"""The start of the name of the temporary folder that holds Memcache's configuration file. The
+process id completes the name.
 
-The library reads the file's path once, at import, so the path must be fixed within a process. Ranks
-may be forks of one process, so each needs a different path.
+The prefix is a constant, because the library reads the file's path only once, at import. The
+process id is added, because ranks may be forks of one process and each needs its own path.
 """
 _SIGACTION_BYTES = 256
 """An upper bound on the size of `struct sigaction` in any C library."""
@@ -35,9 +36,11 @@ def open_store(
     device: int = 0,
     in_engine: bool = False,
 ) -> Any:
-    """Start the library's client with these configuration keys, or raise `StoreError`.
+    """Start and return Memcache's client, with `values` as its configuration keys. Raise
+    `StoreError` if it does not start.
 
-    Without `moves_data` the client needs no Ascend driver, but it crashes if memory is registered.
+    If `moves_data` is False, the client needs no Ascend driver, but registering memory with it
+    causes a crash.
     """
     meta_service = config.meta_service
     try:  # the library would retry for a minute, and report no cause

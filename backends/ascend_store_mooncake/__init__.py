@@ -61,7 +61,11 @@ class MooncakeDriver(Driver):
         return MooncakeBackend(config, timeout_s)
 
     def connect_in_engine(self, timeout_s: float, device: int | None, lend_bytes: int) -> Backend:
-        """Connect from a rank. `device` is unused: the library takes the calling thread's."""
+        """Connect to Mooncake from inside an engine's rank, and contribute a segment of
+        `lend_bytes`.
+
+        `device` is unused, because the library takes the calling thread's current device.
+        """
         store_env = {}
         if self._hixl is not None and npu_series() in (NpuSeries.A2, NpuSeries.A3):
             store_env[RESOURCE_CONFIG] = self._hixl.for_a2_and_a3()
@@ -103,9 +107,10 @@ class MooncakeDriver(Driver):
 
     @classmethod
     def trial_servers(cls, folder: Path, memory_bytes: int) -> Servers:
-        """Return servers that only this host can reach.
+        """Return a Mooncake master and a segment owner for a trial, which only this host can reach.
 
-        `mooncake_client` serves its memory on every address, so `loopback_owner` replaces it.
+        The owner is our `loopback_owner`, because Mooncake's own program, `mooncake_client`, serves
+        its memory on every address.
         """
         servers = super().trial_servers(folder, memory_bytes)
         master, standalone = servers.members
@@ -115,9 +120,10 @@ class MooncakeDriver(Driver):
 
 
 def _program(name: str) -> str:
-    """Return the path of a program that ships with the library, so that their versions match.
+    """Return the path of a program that ships with Mooncake's Python package, so that the program
+    has the same version as the library.
 
-    Some wheels omit the execute bit, so this sets it.
+    Also make the program executable, because some wheels omit the execute bit.
     """
     spec = find_spec(MooncakeDriver.library)
     if spec is None or spec.origin is None:

@@ -24,7 +24,9 @@ logger = logging.getLogger(__name__)
 FILE_BUFFER_BYTES = 128 << 20
 """The size of the buffer through which the library reads a value whose only replica is a file."""
 _MAX_FILE_BUFFER_SHARE = 0.75
-"""The share of the file buffer that one value can use. The library's allocator rounds sizes up."""
+"""The largest fraction of `FILE_BUFFER_BYTES` that a value can take and still be read from a file.
+It is below 1, because the library's allocator rounds sizes up.
+"""
 _FILE_BUFFER_POLL_S = 0.005
 _NO_ROOM, _NOT_READY, _NOT_FOUND, _BAD_CHECKSUM = -200, -703, -704, -801
 _PUT_REFUSALS = {
@@ -108,7 +110,10 @@ class MooncakeBackend(Backend):
         return placement
 
     def register(self, address: int, size_bytes: int) -> None:
-        """Register a region, except over TCP, where that would only expose it to peers."""
+        """Register a range of host memory with the library, so that it can transfer values to and
+        from that range. Do nothing over TCP, where registering would only expose the range to
+        peers.
+        """
         if self._must_register and (code := self._store.register_buffer(address, size_bytes)):
             raise StoreError(f"Mooncake cannot register the pool's memory: error {code}")
 
@@ -190,7 +195,12 @@ class MooncakeBackend(Backend):
         return Result.WRONG_SIZE if 0 < size_bytes != item.size_bytes else Result.FAILED
 
     def _get_when_the_file_buffer_has_room(self, item: Item) -> int:
-        """Retry a get that failed because other gets had filled the file buffer."""
+        """Retry a get until the library has room for it or the read timeout passes, and return the
+        library's last code.
+
+        The library reads values that are stored in files through one shared buffer, so a get fails
+        while other gets fill that buffer.
+        """
         deadline = time.monotonic() + self._read_timeout_s
         while True:
             (code,) = self._check_master(self._store.batch_get_into(*zip(item)))
@@ -212,10 +222,11 @@ class MooncakeBackend(Backend):
         return Result.MISSING if self._remove([item.key]) == [Result.OK] else Result.FAILED
 
     def _read_from_owners(self, items: list[Item]) -> dict[str, Result]:
-        """Read values from their owners' memory, as the library does, but without busy-waiting.
+        """Read values from the memory of the segments that hold them, and return each key's result.
+        This does what the library's own get does, but without busy-waiting.
 
-        Keys with no replica in memory are left out of the result, because this query of the master
-        cannot distinguish a miss from an outage.
+        Keys for which Mooncake's master lists no replica in memory are left out of the result,
+        because that reply does not distinguish a miss from an outage.
         """
         start = time.monotonic()
         replicas = self._store.batch_get_replica_desc([item.key for item in items])  # leases them

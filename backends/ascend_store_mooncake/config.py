@@ -164,7 +164,9 @@ class MooncakeConfig:
     tenant_id: str = _key(_parse_text, "default")
     replica_num: int = _key(_parse_number, 1)
     preferred_segment: str | bool = _key(_parse_segment, False)
-    """The name of an owner's segment, or True for the segment that this client contributes."""
+    """The segment in which this client prefers to store its values: a segment's name, True for the
+    segment that this client contributes, or False for no preference.
+    """
     mode: str = _key(_parse_mode, "embedded")
     global_segment_size: int = _key(_parse_size, 0)
     enable_ssd_offload: bool = _key(_parse_flag, False)
@@ -180,7 +182,9 @@ class MooncakeConfig:
 
     @property
     def devices(self) -> str:
-        """All configured network cards, since one client serves all of the host's GPUs."""
+        """The names of all configured network cards. Cards that were listed per GPU are all
+        included, because one client serves all of the host's GPUs.
+        """
         return self.device_name or self.device_name_per_gpu
 
 

@@ -35,9 +35,11 @@ class HixlConfig:
     given: Mapping[str, Any]
     """The user's `ASCEND_GLOBAL_RESOURCE_CONFIG`."""
     store: Mapping[str, Any]
-    """The part of `given` that applies to the store, with dotted keys."""
+    """The user's HIXL settings (`given`) that apply to Mooncake Store's transfer engine. The nested
+    `comm_resource_config` object is flattened to dotted keys.
+    """
     store_port: int
-    """The port on the NPU's network card at which the store's engine listens."""
+    """The port on the NPU's network card at which Mooncake Store's transfer engine listens."""
     has_host_to_host_link: bool
     """Whether the user's other variables already select a path that can move bytes between host
     buffers: RoCE, or relaying through the device. HCCS, the default link, cannot do so.
@@ -46,11 +48,16 @@ class HixlConfig:
     connect_timeout_s: float
 
     def for_a2_and_a3(self) -> str:
-        """Return the value of `ASCEND_GLOBAL_RESOURCE_CONFIG` with which to start the store.
+        """Return the value of `ASCEND_GLOBAL_RESOURCE_CONFIG` with which to start Mooncake Store on
+        an Ascend A2 or A3. It is the user's value, with the store's own port and two changes for
+        the store.
 
-        HCCS, the default link between neighbouring NPUs, cannot move bytes from one host buffer to
-        another, so the store uses the NPU's RoCE card. Mooncake takes any `fabric_memory` key as
-        the choice of fabric memory, which cannot hold the staging buffer.
+        HCCS, the default link between neighbouring NPUs, is left out, because it cannot move bytes
+        from one host buffer to another. Unless the user has chosen another path that can, the store
+        uses the NPU's RoCE card.
+
+        All `fabric_memory` keys are dropped, because any such key makes Mooncake use fabric memory,
+        which cannot hold the staging buffer.
         """
         store = {
             key: value for key, value in self.store.items() if not key.startswith("fabric_memory")

@@ -69,10 +69,11 @@ def set_environment(config: MooncakeConfig, env: Mapping[str, str], timeout_s: f
 def environment_in_engine(
     config: MooncakeConfig, env: Mapping[str, str], timeout_s: float, store_env: Mapping[str, str]
 ) -> Iterator[None]:
-    """Set the environment for starting a client inside an engine, and leave stderr alone.
+    """Set the environment variables for starting a Mooncake client inside an engine. Within this
+    context, starting a client does not capture stderr, which belongs to the engine.
 
-    Another connector in the engine may use the same library over another link. So the variables
-    that choose the store's link, `store_env` among them, are set only during the start.
+    The variables that choose the client's transport, including `store_env`, are restored on exit,
+    because another connector in the engine may use the same library with another transport.
     """
     before = {name: os.environ.get(name) for name in ("MC_FORCE_TCP", *store_env)}
     token = _owns_stderr.set(False)
@@ -107,7 +108,8 @@ def load(module: str) -> Any:
 def own_address(config: MooncakeConfig, timeout_s: float) -> str:
     """Return the name or address at which peers reach this host. An IPv6 address has no brackets.
 
-    This raises `StoreError` quickly if the master is down. The library would take 4 s per attempt.
+    This first connects to Mooncake's master and raises `StoreError` quickly if that is down,
+    because the library would take 4 s per attempt to find out.
     """
     for host, port in config.endpoints:
         try:
@@ -129,7 +131,8 @@ def own_address(config: MooncakeConfig, timeout_s: float) -> str:
 def _source_address(host: str, port: int, timeout_s: float) -> str:
     """Connect to a server, and return the local address that the connection uses.
 
-    IPv4 is tried first, because the owners of a dual-stack cluster use IPv4 by default.
+    IPv4 is tried first, because on a cluster with both IPv4 and IPv6, the Mooncake processes that
+    contribute memory use IPv4 by default.
     """
     *earlier, last = sorted(_resolve(host), key=is_ipv6)
     for address in earlier:
@@ -170,9 +173,11 @@ def open_store(
     engine: Any = None,
     **options: object,
 ) -> Any:
-    """Join the store as `host`. Without an `engine`, the library makes a transfer engine itself.
+    """Connect to Mooncake Store, and return the library's client. Peers reach the client at `host`.
 
-    Older builds lack some options, so pass only those that are not the default.
+    `engine` is the Mooncake transfer engine to use. If it is None, the library creates one.
+    `options` go to the library's `setup`. Pass only those that differ from the default, because
+    older builds lack some.
     """
     _select_ip_version(host)
     name = url_host(host)

@@ -14,7 +14,9 @@ from ascend_store_mooncake.config import read_config
 
 
 def main(url: str, size_bytes: int, host: str, ready_port: int) -> None:
-    """Contribute the segment, and then listen on `ready_port` to signal that it is mounted."""
+    """Contribute a segment of `size_bytes` to the Mooncake store at `url`, reachable only from this
+    host. Start listening on `ready_port` once the segment is mounted, to signal readiness.
+    """
     config = read_config(url, {})
     library.set_environment(config, os.environ, owner.TIMEOUT_S)
     with ports.watch() as new_listeners:

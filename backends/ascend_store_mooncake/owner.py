@@ -31,7 +31,9 @@ def options(config: MooncakeConfig) -> dict[str, Any]:
 
 
 def join(config: MooncakeConfig) -> Any:
-    """Return a client of the store that has no memory yet."""
+    """Connect to Mooncake Store, and return a client that does not contribute memory yet. `lend`
+    mounts its segment.
+    """
     return library.open_store(config, library.own_address(config, TIMEOUT_S), **options(config))
 
 

@@ -30,16 +30,20 @@ _ONLY_LOOPBACK = (
     (0x06, 0, 0, 0xFFFFFFFF),  # keep the whole packet,
     (0x06, 0, 0, 0),  # and otherwise drop it.
 )
-"""A socket filter in classic BPF. Unlike SO_BINDTODEVICE, it needs no privilege on old kernels."""
+"""A socket filter, in classic BPF, that drops every packet that did not arrive on the loopback
+interface. It is used instead of SO_BINDTODEVICE, which needs a privilege on old kernels.
+"""
 
 
 class Listener(NamedTuple):
     """A listening socket that the library has opened."""
 
     descriptor: int
-    """The library's own descriptor."""
+    """The file descriptor through which Mooncake's library uses the socket."""
     sock: socket.socket
-    """A duplicate of `descriptor`."""
+    """A Python socket on a duplicate of `descriptor`, so closing it leaves the library's descriptor
+    open.
+    """
 
     @property
     def port(self) -> int:
@@ -55,7 +59,9 @@ class Listener(NamedTuple):
 
 @contextmanager
 def watch() -> Iterator[Callable[[], list[Listener]]]:
-    """Yield a function that returns the wildcard listeners opened since this context began."""
+    """Watch for ports that this process opens. Yield a function that returns the TCP sockets that
+    listen on all addresses and were opened since this context began.
+    """
     with ExitStack() as stack:
         before = {_inode(sock) for _, sock in _tcp_sockets() if _listens_on_all_addresses(sock)}
         yield lambda: [
@@ -66,11 +72,11 @@ def watch() -> Iterator[Callable[[], list[Listener]]]:
 
 
 def find_data_port(listeners: list[Listener], is_expected: bool) -> Listener | None:
-    """Return the listener through which a newly started transfer engine serves memory over TCP, or
-    None.
+    """Return the *data port* of a newly started Mooncake transfer engine, which is the listener
+    through which it serves memory over TCP. Return None if it has none.
 
-    `listeners` are the ports that were opened during its start. Raise `StoreError` if the data port
-    is ambiguous, or is missing although it `is_expected`.
+    `listeners` are the ports that were opened while the transfer engine started. Raise `StoreError`
+    if the data port is ambiguous, or if there is none and `is_expected` is true.
     """
     candidates = [listener for listener in listeners if listener.port in _port_range()]
     data_ports = [listener for listener in candidates if not listener.is_handshake]
@@ -161,7 +167,9 @@ def _tcp_sockets() -> Iterator[tuple[int, socket.socket]]:
 
 
 def _wrap(descriptor: int) -> socket.socket:
-    """Wrap a descriptor. SOCK_NONBLOCK stops Python from changing the socket's blocking mode."""
+    """Return a Python socket that owns this file descriptor. It is created with SOCK_NONBLOCK,
+    which stops Python from changing the underlying socket's blocking mode.
+    """
     return socket.socket(type=socket.SOCK_STREAM | socket.SOCK_NONBLOCK, fileno=descriptor)
 
 

@@ -199,7 +199,9 @@ class Budget:
             self._records.renew(keys)
 
     def _make_room(self, incoming_bytes: int, timeout_s: float) -> str | None:
-        """Evict until `incoming_bytes` more fit in the budget. Return the reason if they cannot."""
+        """Evict pages until `incoming_bytes` more fit in the pool's budget. Return None if the
+        bytes may be written, or else the reason why not.
+        """
         deadline, freed_bytes = time.monotonic() + timeout_s, 0
         while True:
             usage = self._read_usage()
@@ -228,11 +230,12 @@ class Budget:
             freed_bytes += evicted
 
     def _adopt_strays(self, usage: _Usage, is_put: bool) -> bool:
-        """Scan a few more of Redis's keys for strays, and return whether to continue the scan.
+        """Scan a few more of Redis's keys for *strays* (pages that the LRU index lacks), and add
+        them to the index. Return whether to continue the scan.
 
-        A stray is a page that the index lacks. Until it is adopted into the index, it counts as
-        another application's key, and newer pages are evicted in its place. So a put helps with a
-        sweep that is likely to find strays, but not with a routine sweep.
+        A stray counts as another application's key, so newer pages are evicted in its place. For
+        that reason a put (`is_put`) spends time on a scan that is likely to find strays. It skips a
+        routine scan.
         """
         if self._sweep is None:
             return False
@@ -256,7 +259,11 @@ class Budget:
         return False
 
     def _evict(self, index: Index, wanted_bytes: int) -> int | ErrorReply:
-        """Delete the oldest values. Return the bytes that this client, and no other, has freed."""
+        """Delete the least recently used values in `index`, aiming to free `wanted_bytes`. Return
+        the bytes freed, or Redis's error if it refuses.
+
+        A value that another client deleted first does not count toward the result.
+        """
         self._renew_hits()
         victims = index.oldest(wanted_bytes)
         replies = self._connections.run(key_commands(b"UNLINK", (key for key, _ in victims)))

@@ -57,7 +57,9 @@ class RedisBackend(Backend):
         return results
 
     def _peek(self, keys: list[str]) -> list[Result]:
-        """Check the keys with EXISTS, or with TOUCH if the ACL forbids EXISTS."""
+        """Return whether each key exists, using EXISTS so that Redis does not count the check as a
+        use of the key. Fall back to TOUCH, which does count, if the ACL forbids EXISTS.
+        """
         replies = self._connections.run(key_commands(b"EXISTS", map(str.encode, keys)))
         if all(reply in _EXISTS_RESULTS for reply in replies):
             return [_EXISTS_RESULTS[reply] for reply in replies]

@@ -33,7 +33,9 @@ class Command(NamedTuple):
     """One command in the wire format. The functions below build it."""
 
     key: bytes
-    """The key whose slot decides which primary gets the command."""
+    """The Redis key that routes the command. In a cluster, the command goes to the primary that
+    owns this key's hash slot.
+    """
     text: bytes
     value: memoryview | None = None
     """A value that is sent without a copy, after `text` and before `suffix`."""
@@ -157,9 +159,11 @@ class Connections:
         return self._exchange({server: [(keyless, False)] for server in servers})
 
     def learn_slots(self, servers: Sequence[Address]) -> None:
-        """Read the cluster's slot map from the first of these servers that replies.
+        """Learn which primary owns each hash slot of the cluster, by asking the first of these
+        servers that replies.
 
-        A slot with no primary is assigned to that server, whose error reply then explains the gap.
+        A slot that has no primary is assigned to the server that replied, so that a command for
+        that slot gets Redis's own error about the missing primary.
         """
         for server in servers:
             try:
@@ -178,9 +182,11 @@ class Connections:
         self.primaries = {owner: count / _SLOTS for owner, count in Counter(owners).items()}
 
     def _exchange(self, batches: Mapping[Address, list[tuple[Command, bool]]]) -> list[Any]:
-        """Write to every server before reading from any, so that they work at the same time.
+        """Send each server its commands, and return all replies in the order of `batches`.
 
-        Each command is paired with a flag that is true if it follows an `ASK` redirect.
+        All commands are sent before any reply is read, so that the servers work at the same time.
+        Each command is paired with a flag that is true if the command is being resent after a
+        cluster's `ASK` redirect.
         """
         replies: list[Any] = []
         with ExitStack() as stack:
@@ -242,7 +248,12 @@ def _as_store_error(server: Address) -> Iterator[None]:
 
 
 def _pack(batch: list[tuple[Command, bool]]) -> Iterator[bytearray | memoryview]:
-    """Yield the buffers to send for a batch. Commands are joined, and values are not copied."""
+    """Yield the buffers to write to a socket in order to send these commands. Each command is
+    paired with a flag that says whether to send `ASKING` before it.
+
+    The commands' text is joined into few buffers, but each value is yielded as views of its own
+    memory, so that it is not copied.
+    """
     pending = bytearray()
     for (_, text, value, suffix, _), is_asking in batch:
         if is_asking:

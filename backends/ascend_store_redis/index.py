@@ -69,8 +69,8 @@ class Index(ABC):
 
     @abstractmethod
     def oldest(self, wanted_bytes: int) -> list[Entry]:
-        """Return the least recently used entries, until their values use `wanted_bytes` of memory
-        or the batch is full.
+        """Return the least recently used entries, as candidates for eviction. Stop once their
+        values use `wanted_bytes` of memory, or after `_MAX_VICTIMS` entries.
         """
 
     @abstractmethod
@@ -235,8 +235,9 @@ class PrivateIndex(Index):
 
 
 def eviction_batch(entries: Iterable[Entry], wanted_bytes: int) -> list[Entry]:
-    """Return the first of these entries, until their values use `wanted_bytes` of memory or the
-    batch is full.
+    """Return the entries to evict in one step: the shortest prefix of `entries` whose values use at
+    least `wanted_bytes` of memory (or all of them, if they use less), but at most `_MAX_VICTIMS`
+    entries.
     """
     chosen: list[Entry] = []
     for entry in entries:

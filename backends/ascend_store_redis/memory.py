@@ -39,16 +39,17 @@ class ServerMemory(NamedTuple):
         return max(0, self.used_bytes + reserve_bytes - self.max_bytes)
 
     def budget_bytes(self, stored_bytes: int, incoming_bytes: int, inherited_bytes: int) -> int:
-        """Return the limit that this server's memory puts on the size of the whole pool.
+        """Return the limit that this server's memory puts on the size of the whole pool. The pool
+        now stores `stored_bytes`, and is about to write `incoming_bytes`, all of which are assumed
+        to go to this server.
 
         The pool takes three quarters of the memory that other keys leave, or half of it on a small
         server. The rest is for other applications to grow into, for the server's own buffers, and
-        for the writes that other clients have in flight. All of `incoming_bytes` are assumed to go
-        to this server.
+        for the writes that other clients have in flight.
 
-        On a server with no limit, the budget is at least `inherited_bytes`, the size of the
-        unindexed pages that a sweep found there. So an upgrade evicts old pages only to make room
-        for new ones.
+        On a server with no limit, the budget is at least `inherited_bytes`, the size of the pages
+        that a scan found missing from the LRU index. So after an upgrade from a release that kept
+        no index, old pages are evicted only to make room for new ones.
         """
         if not self.max_bytes:
             default_bytes = min(DEFAULT_BYTES, self.host_bytes // 4 or DEFAULT_BYTES)

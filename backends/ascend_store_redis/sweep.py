@@ -30,7 +30,9 @@ _HEADER_END = b"%d" % (shard_format.HEADER_BYTES - 1)
 
 
 class Sweep:
-    """Scans the primaries for strays, in small steps. It touches only keys with a page's name."""
+    """Scans the Redis primaries, in small steps, for *strays*: pages that the LRU index lacks. It
+    touches only keys that are named like the pool's pages.
+    """
 
     def __init__(self, connections: Connections, index: SharedIndex) -> None:
         self._connections, self._index = connections, index
@@ -73,17 +75,21 @@ class Sweep:
 
     def inherited_bytes(self) -> int:
         """Return the largest total size of unindexed pages that any client has found in one full
-        scan.
+        scan of Redis's keys, or 0 if none has been recorded.
 
-        The server evidently has room for that much.
+        Redis has already held that much, so a server with no memory limit gets a budget of at least
+        this size.
         """
         (reply,) = self._connections.run([command(b"GET", _INHERITED_KEY)])
         return int(reply) if isinstance(reply, bytes) and reply.isdigit() else 0
 
     def delete_strays(self, server: Address, wanted_bytes: int) -> bool:
-        """Delete the oldest of the next few strays, on a server that is too full to index them.
+        """Free up to about `wanted_bytes` on a server by scanning its next few keys for *strays*
+        (pages that the LRU index lacks) and deleting the oldest of them.
 
-        This needs no free memory. Return False if a complete pass has recently found no strays.
+        This needs no free memory, so it works on a server that is too full to index the strays.
+        Return whether another call may help, which is False if a complete scan has recently found
+        no strays.
         """
         if time.monotonic() < self._next_delete_at.get(server, 0.0):
             return False
@@ -104,7 +110,9 @@ class Sweep:
         return self._connections.run([set_lock]) == [b"OK"]
 
     def _scan(self, server: Address, cursor: bytes) -> tuple[bytes, Mapping[Entry, float]]:
-        """Run one SCAN step. Return the next cursor, and each stray found with its save time."""
+        """Run one SCAN step on a server. Return the next cursor, and the *strays* found (pages that
+        the LRU index lacks), each with the Unix time of its save.
+        """
         scan = command(b"SCAN", cursor, b"MATCH", KEY_PREFIX + b"*", b"COUNT", _KEYS_PER_STEP)
         (reply,) = self._connections.run_on([server], scan)
         if not isinstance(reply, list):  # the ACL forbids SCAN

@@ -35,7 +35,9 @@ class Url:
     label: str
     addresses: list[Address]
     is_cluster: bool
-    """Whether the scheme ends in `+cluster`. Otherwise a redirect can still reveal a cluster."""
+    """Whether the URL's scheme ends in `+cluster`. If this is False, the client may still discover
+    later that the server belongs to a cluster, for example from a redirect.
+    """
     db: int
     username: bytes | None
     password: bytes | None = field(repr=False)

@@ -68,9 +68,8 @@ class YuanrongBackend(Backend):
         self._toucher = Threads(1, "yuanrong-touch")
 
     def never_destroy(self) -> None:
-        """Leak the `KVClient`, whose destructor waits for a stalled worker with the GIL held.
-
-        That wait has no timeout.
+        """Keep the library's `KVClient` alive forever, so that its destructor never runs. The
+        destructor would wait for a stalled Yuanrong worker with the GIL held and with no timeout.
         """
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._client))
 
@@ -97,7 +96,9 @@ class YuanrongBackend(Backend):
         return [Result.OK if is_found else absent for is_found in found]
 
     def _put(self, items: list[Item]) -> list[Result]:
-        """Store values. Overwriting also repairs a key whose metadata still names a dead worker."""
+        """Store values, and return a `Result` for each. Existing keys are overwritten, which
+        repairs a key whose metadata still points to a Yuanrong worker that has died.
+        """
         keys, addresses, sizes = map(list, zip(*items, strict=True))
         try:
             buffers = _call(self._client.mcreate, keys, sizes, WriteMode.NONE_L2_CACHE_EVICT)
@@ -164,10 +165,11 @@ class YuanrongBackend(Backend):
         return time.monotonic() - start > self._timeout_threshold_s
 
     def _touch(self, keys: list[str]) -> None:
-        """Refresh these keys in the worker's eviction order, by reading one byte of each.
+        """Mark these keys as recently used in the Yuanrong worker's eviction order, by reading one
+        byte of each. A read is needed because the library's `exist` does not count as a use.
 
-        The library's `exist` does not count as a use. A read takes several times as long, so it
-        runs in the background. An error here only lets the keys be evicted sooner.
+        This runs on a background thread, because a read takes several times as long as `exist`. If
+        it fails, the only effect is that the keys may be evicted sooner.
         """
         self._client.read([ReadParam(key, 0, 1) for key in keys])
         self._record_local(keys)
@@ -180,7 +182,10 @@ class YuanrongBackend(Backend):
 
 
 def _exclusive_connection(config: YuanrongConfig) -> dict[str, bool]:
-    """Return `KVClient`'s keyword for an exclusive connection, which Yuanrong 0.9.1 removed."""
+    """Return the keyword argument that asks `KVClient` for an exclusive connection. Return an empty
+    dict if none is configured, or if the installed release lacks the keyword, which Yuanrong 0.9.1
+    removed.
+    """
     if not config.is_exclusive:
         return {}
     if _EXCLUSIVE not in inspect.signature(KVClient).parameters:

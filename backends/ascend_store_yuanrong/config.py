@@ -56,7 +56,9 @@ class _Setting(NamedTuple):
     key: str
     value: object
     name: str
-    """How errors and notes refer to this setting: its key and source, or its variable."""
+    """The name of this setting in errors and notes: its key and the URL or file that gave it, or
+    the name of its environment variable.
+    """
 
 
 def read_config(address: str, env: Mapping[str, str]) -> YuanrongConfig:

@@ -69,9 +69,11 @@ class StagingBatch(NamedTuple):
 
 def coalesce(plan: CopyPlan, is_load: bool, row_bytes: int) -> list[CoalescedCopy]:
     """Group the byte ranges that a plan copies for one block into regions, each of which is one
-    contiguous range of host memory. `row_bytes` is the most that the kernel moves as one row.
+    contiguous range of host memory. `row_bytes` is the largest range that the gather/scatter kernel
+    moves at once.
 
-    A load's region may span bytes that it does not need. A save must write only its own bytes.
+    For a load, a region may include gaps between the ranges, since reading extra bytes is harmless.
+    For a save, each gap starts a new region, because a save must write only its own bytes.
     """
     order = np.lexsort((plan.offsets, plan.source_ids))
     breaks = np.diff(plan.source_ids[order]) != 0

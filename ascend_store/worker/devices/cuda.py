@@ -66,7 +66,9 @@ class CudaDevice(StagedDevice):
         return bool(self._are_registered(hosts, region.size_bytes).all())
 
     def _read_in_place(self, tables: KernelTables, hosts: Addresses) -> None:
-        """Let the kernel read host memory directly, so other ranks' heads never cross the bus."""
+        """Queue a load in which the kernel reads this rank's bytes directly from host memory, with
+        no staging buffer, so that other ranks' heads in the same page never cross the bus.
+        """
         if (hosts & 15).any():
             tables = tables._replace(region=tables.region._replace(is_aligned=False))
         rows, step = range(len(hosts) * len(tables.rows)), BUFFER_BYTES // cuda_kernel.ROW_BYTES

@@ -55,7 +55,9 @@ class CudaDriver:
         """
 
     def enter(self) -> None:
-        """Make the GPU's context current on this thread, and relax the thread's capture mode."""
+        """Make the GPU's context current on this thread. Also relax the thread's stream capture
+        mode, so that its driver calls do not break another thread's CUDA graph capture.
+        """
         self._call("cuCtxSetCurrent", self._context)
         # Otherwise a registration, wait or allocation here breaks another thread's graph capture.
         mode = c_int(CU_STREAM_CAPTURE_MODE_RELAXED)

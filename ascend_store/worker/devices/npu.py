@@ -96,9 +96,9 @@ class NpuDevice(StagedDevice):
         self._driver.relax_capture_mode()
 
     def allocate_host(self, num_bytes: int) -> memoryview:
-        """Allocate page-locked memory with `aclrtMallocHost`. It is never freed.
-
-        On A2 and A3, CANN's transfer library can register no other host memory.
+        """Allocate page-locked host memory with `aclrtMallocHost`, because on Ascend A2 and A3 that
+        is the only host memory that CANN's transfer library can register. The memory is never
+        freed.
         """
         self.enter()
         try:
@@ -126,7 +126,10 @@ class NpuDevice(StagedDevice):
         return any(lowest in each and highest in each for each in self._host_allocations)
 
     def _check_copies(self) -> None:
-        """Run the trial copies, and fall back to the slow path if the kernel fails them."""
+        """Test the gather/scatter kernel with small trial copies. If they fail, log a warning and
+        switch to the much slower path that calls CANN for each byte range. Raise if that path fails
+        too.
+        """
         try:
             super()._check_copies()
         except Exception as error:  # a missing triton-ascend, its compiler, or wrong bytes
@@ -190,11 +193,14 @@ class NpuDevice(StagedDevice):
         return bounces
 
     def _needs_reordering(self, plan: CopyPlan) -> bool:
-        """Return whether a load should have the CPU first gather this rank's bytes into a bounce
-        buffer. That can pay for a page that was saved at another TP size.
+        """Return whether a load should have the CPU first gather this rank's bytes into a
+        contiguous host buffer (a bounce buffer), instead of sending the page's bytes to the NPU as
+        they lie.
 
-        Such a page may consist mostly of other ranks' heads, which should not cross the bus. Its
-        pieces may also be as small as one head of one token, and the kernel pays for each.
+        Gathering can be faster for a page that was saved at another TP size. Such a page may
+        consist mostly of other ranks' heads, which should not cross the bus. Its byte ranges may
+        also be as small as one head of one token, and the NPU kernel has a fixed cost for each
+        range.
         """
         are_small = plan.sizes.mean() < _SMALL_PIECE_BYTES
         if are_small and 2 * len(self._packed_plan(plan).sizes) <= len(plan.sizes):
@@ -202,8 +208,9 @@ class NpuDevice(StagedDevice):
         return any(region.is_sparse for region, _ in self._regions_of(plan, is_load=True))
 
     def _packed_plan(self, plan: CopyPlan) -> CopyPlan:
-        """Return the variant of `plan` whose host side is a bounce buffer, in which a block's bytes
-        lie end to end. The result is cached.
+        """Return a variant of `plan` in which a block's bytes lie end to end on the host, as they
+        do in a *bounce buffer* (registered host memory through which the CPU relays blocks). The
+        result is cached.
         """
         if (packed := self._packed_plans.get(plan)) is None:
             packed = self._packed_plans[plan] = _pack(plan)
@@ -307,9 +314,11 @@ class NpuDevice(StagedDevice):
 
 
 def _pack(plan: CopyPlan) -> CopyPlan:
-    """Return the plan for a copy to or from a bounce buffer, which has no gaps between pieces.
+    """Return a variant of `plan` in which a block's byte ranges lie end to end on the host, with no
+    gaps. That is their layout in a *bounce buffer*, the registered host memory through which the
+    CPU relays blocks.
 
-    Pieces that are adjacent on the device are merged.
+    Ranges that are adjacent on the device are merged.
     """
     continues_previous = (np.diff(plan.addresses) == plan.sizes[:-1]) & (
         np.diff(plan.block_strides) == 0

@@ -40,7 +40,8 @@ class NpuDriver:
     def relax_capture_mode(self) -> None:
         """Let this thread wait, copy and allocate while another thread captures a graph.
 
-        The result is ignored: a chip or a CANN that cannot do this captures no graphs either.
+        A failure is ignored, because a chip or a CANN release that does not support this call
+        cannot capture graphs either.
         """
         if exchange := self._functions.get("aclmdlRICaptureThreadExchangeMode"):
             exchange(byref(c_int(ACL_MODEL_RI_CAPTURE_MODE_RELAXED)))

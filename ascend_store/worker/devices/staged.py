@@ -20,10 +20,10 @@ from ascend_store.worker.devices.coalescing import CoalescedCopy, coalesce, find
 from ascend_store.worker.devices.streamed import DriverError, StreamedDevice
 
 BUFFER_BYTES = 16 << 20
-"""The size of a staging buffer.
+"""The size of each staging buffer on the device.
 
-PCIe 5 moves it in a third of a millisecond, which is several times as long as queueing a batch
-takes.
+It is large enough to keep the bus busy: PCIe 5 moves this much in a third of a millisecond, which
+is several times as long as the CPU takes to queue the next buffer's copy.
 """
 
 
@@ -41,7 +41,9 @@ class UploadedCopy(NamedTuple):
 
     region: CoalescedCopy
     rows: torch.Tensor
-    """A copy of the table `region.rows` in device memory."""
+    """The table of byte ranges that the gather/scatter kernel moves for one block (`region.rows`),
+    copied to device memory.
+    """
 
 
 class KernelTables(NamedTuple):
@@ -51,7 +53,9 @@ class KernelTables(NamedTuple):
 
     region: CoalescedCopy
     rows: torch.Tensor
-    """A copy of the table `region.rows` in device memory."""
+    """The table of byte ranges that the gather/scatter kernel moves for each block (`region.rows`),
+    copied to device memory.
+    """
     blocks: torch.Tensor
     """A device tensor with a row for each block: its id, and the byte position of its data. Adding
     a launch's `shift` to the position gives the address that the kernel reads or writes.

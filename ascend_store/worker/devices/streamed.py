@@ -25,11 +25,12 @@ class DriverError(RuntimeError):
 
 
 class StreamedDevice(ABC):
-    """A device whose copies run on its own streams, after an event on the engine's stream.
+    """The base class of the GPU and NPU `Device`s, which run copies on streams of their own.
 
-    The copying thread waits for that event, and then for its streams. So the engine's stream never
-    waits, and the whole device is never synchronised. The object knows tensors only by the
-    addresses in a copy plan, so one instance serves any number of caches.
+    The copying thread waits for an event that was recorded on the engine's stream, queues the copy,
+    and then waits for the copy's streams. So the engine's stream never waits, and the whole device
+    is never synchronised. The object knows tensors only by the addresses in a copy plan, so one
+    instance serves any number of caches.
     """
 
     def __init__(self, runtime: Any, device: torch.device) -> None:
@@ -56,7 +57,9 @@ class StreamedDevice(ABC):
         return map_host_memory(num_bytes)
 
     def register_host(self, address: int, size_bytes: int) -> bool:
-        """Page-lock a range and return True, or return False. Only the first failure is logged."""
+        """Page-lock a range of host memory so that the device can copy to it directly, and return
+        whether that succeeded. Only the first failure is logged.
+        """
         try:
             self.enter()
             self._register_host(address, size_bytes)
