@@ -27,7 +27,9 @@ class NamespaceRegistry:
         self._checked_at = 0.0
 
     def register(self, engine: wire.EngineInfo) -> None:
-        """Record an engine's namespace. The last engine to attach sets the namespace's layout.
+        """Store the description of its namespace that an engine sent when it attached, if it sent
+        one. If the engines of one namespace have different layouts, the latest engine's layout is
+        stored.
 
         Raise `ProtocolError` if the description is malformed.
         """
@@ -38,9 +40,11 @@ class NamespaceRegistry:
         self._record(info)
 
     def tick(self) -> None:
-        """Renew the namespaces of attached engines, and drop all rules that have expired.
+        """Periodically renew the rule that describes each attached engine's namespace, so that it
+        does not expire, and drop all rules that have expired.
 
-        This also restores a model name that another node's version of the rule has overwritten.
+        Renewing also adds the engine's model names back to the rule, because another node of the
+        fleet may have replaced it with a version that lacks them.
         """
         if abs(self._rules.clock() - self._checked_at) < _CHECK_INTERVAL_S:
             return

@@ -34,8 +34,8 @@ _UNNAMED = NodeIdentity(id="", name="")
 class Node:
     """The node's state machine, which serves its memory and its lower tiers as one pool.
 
-    Call `advance` after each batch of messages, at once while `has_more`, and every few
-    milliseconds while `is_busy`.
+    The main loop must call `advance` after each batch of messages. It must call it again without
+    sleeping while `has_more` is true, and every few milliseconds while `is_busy` is true.
     """
 
     def __init__(

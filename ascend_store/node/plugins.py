@@ -40,11 +40,13 @@ names of the admin API's `NodeStatus`.
 
 class NodeObserver(RuleObserver):
     """The base class for a feature that needs to be notified of the node's lookups, saves, and
-    stored or removed pages. A feature overrides the methods that it needs.
+    stored or removed pages. A feature overrides the methods that it needs, including those for
+    changes of the rules, which are inherited from `RuleObserver`.
 
-    A notification may come in the middle of a write, so an observer must not add or remove pages.
-    It can queue the work, and do it in a `BackgroundTask`. `engine` is None for a client that has
-    not described itself. The methods for changes of the rules are inherited.
+    An observer must not add or remove pages, because a notification may come while the node is in
+    the middle of a write. It can queue such work, and do it in a `BackgroundTask`.
+
+    A method's `engine` argument is None for a client that has not described itself.
     """
 
     def on_lookup(self, engine: wire.EngineInfo | None, lookup: wire.LookupRequest) -> None:
@@ -91,10 +93,12 @@ class NodeObserver(RuleObserver):
         """
 
     def on_pages_missing(self, keys: Keys, reason: Reason) -> None:
-        """Called when the node learns why a later lookup of these pages would miss, as when they
-        are evicted or their save is dropped. The pages need never have been stored.
+        """Called when the node learns the `reason` why a later lookup of these pages would miss, as
+        when they are evicted or their save is dropped. It may be called for pages that were never
+        stored.
 
-        `Reason.NOT_STORED` withdraws an earlier reason.
+        If `reason` is `Reason.NOT_STORED`, the observer should forget any reason that it was given
+        for these pages earlier.
         """
 
     def on_write_back_ended(self, tier: Tier, pages: PageRun, is_stored: bool) -> None:
@@ -120,7 +124,9 @@ _HOOKS = [name for name in dir(NodeObserver) if not name.startswith("_")]
 
 
 class ObserverList(NodeObserver):
-    """Passes each notification on to the observers that want it, behind their features' guards."""
+    """Passes each notification on to the observers that override its method. Each call goes through
+    a `FeatureGuard`, which turns the observer's feature off if the observer raises an exception.
+    """
 
     def __init__(self) -> None:
         self._hooks: dict[str, list[tuple[FeatureGuard, Callable[..., Any]]]] = {
@@ -240,7 +246,8 @@ class BackgroundTask:
 class HoldPolicy:
     """Decides which pages are held for a prefill/decode transfer. This base class holds none.
 
-    A transfer's correctness depends on its holds, so these calls are not guarded.
+    An exception in one of its methods ends the node, rather than turning the feature off as it does
+    for other features, because a transfer's correctness depends on its holds.
     """
 
     held_keys: Container[bytes] = ()
@@ -282,10 +289,11 @@ class Plugins:
     """
 
     def __init__(self, reraises: bool = False) -> None:
-        """Create an empty registry of features. With `reraises`, a feature's exception propagates
-        to the caller, instead of turning the feature off.
+        """Create an empty registry of features.
 
-        That suits a memory tier outside a node, where a silent failure would falsify the results.
+        Normally a feature that raises an exception is turned off. With `reraises`, the exception
+        propagates to the caller instead. That is meant for a memory tier that runs outside a node,
+        as in a simulation, where a feature that had silently stopped would falsify the results.
         """
         self.guards = {name: FeatureGuard(name, text, reraises) for name, text in FEATURES.items()}
         self.observers = ObserverList()
@@ -309,9 +317,10 @@ class Plugins:
         self._status_parts.append((guard or self._essential, part))
 
     def add_message_handler(self, kind: type[MessageT], handler: MessageHandler[MessageT]) -> None:
-        """Have `handler` called for every message of the type `kind` that an engine sends. The call
-        is not guarded: an exception ends the node, unless the handler uses its feature's guard
-        itself.
+        """Have `handler` called for every message of the type `kind` that an engine sends.
+
+        An exception in the handler ends the node. To have an exception only turn its feature off,
+        the handler must itself run its work through that feature's `FeatureGuard`.
         """
         self._message_handlers[kind] = handler
 

@@ -27,7 +27,7 @@ logger = logging.getLogger(__name__)
 _decoder: msgspec.msgpack.Decoder[wire.Request] = msgspec.msgpack.Decoder(wire.Request)
 _EMBEDDED_HEADROOM_BYTES = 1 << 30
 """An embedded node pre-faults only this much of its shared memory beyond the part that pages have
-used. A served node pre-faults all of it, but no operator has set memory aside for an embedded one.
+used, because no operator has set memory aside for it. A served node pre-faults all of its memory.
 """
 _MAX_BACKLOG_BYTES = 4 << 20
 _ACCEPT_PAUSE_S = 0.25
@@ -92,7 +92,9 @@ class NodeServer:
 
     @property
     def idle_s(self) -> float:
-        """How long no engine has been attached. A status request does not count."""
+        """The seconds since an engine was last attached to the node, which is 0 while one is. A
+        client that only asks for the status does not count as an engine.
+        """
         workers = (client.hello and client.hello.maps_memory for client in self._clients)
         if self.node.sessions or self.node.ranks or any(workers):
             self._last_engine = self._clock()
@@ -196,7 +198,10 @@ class NodeServer:
         self.node.sessions.disconnect(client.session)
 
     def _watch(self, client: _Client) -> None:
-        """Register a client with the event loop. Stop reading from one whose replies back up."""
+        """Have the event loop serve this client's socket. While too many replies to the client are
+        still unsent, read no more of its requests, so that the replies cannot pile up without
+        limit.
+        """
         reading = client.channel.backlog < _MAX_BACKLOG_BYTES
         self.loop.watch(client.channel, partial(self._serve, client), reading)
 

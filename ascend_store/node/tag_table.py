@@ -36,15 +36,18 @@ class TagTable:
         self._slot_mask, self._tag_mask = num_slots - 1, tag_mask
 
     def put(self, keys: Keys, values: Words | int) -> None:
-        """Store a value for each key. A value must have none of the bits of `tag_mask`."""
+        """Store a value for each key, overwriting any other key in the same slot. A value must have
+        none of the bits of `tag_mask` set, because an entry uses those bits to recognise its key.
+        """
         slots, tags = self.locate(keys)
         self.entries[slots] = tags | values
 
     def get(self, keys: Keys) -> Words:
-        """Return each key's value.
+        """Return the value stored for each key.
 
-        For a key that is not in the table, the result has some bit of `tag_mask` set, and so equals
-        no value. Callers compare the result anyway, so this saves a pass over the keys.
+        For a key that is not in the table, the result has some bit of `tag_mask` set, so it equals
+        no value that can be stored. Such results are not replaced with a default, because that
+        would take another pass over the keys, and callers only compare the results.
         """
         slots, tags = self.locate(keys)
         values: Words = self.entries.take(slots) ^ tags

@@ -38,15 +38,18 @@ class Connection:
         self.refusal = ""
         self.ready_bytes = 0
         self.mode = Mode.ON
-        """The engine's mode (on, save-only or off) in the node's latest message. It overrides the
-        mode in a reply that the caller collects later.
+        """The engine's mode (on, save-only or off), as the node's latest message gave it. Use this
+        rather than the mode in a reply, because a newer message may have arrived before the caller
+        collects that reply.
         """
         self.control_update: wire.ControlUpdate | None = None
         self.removed: bytearray | None = bytearray()
-        """The packed keys of the pages that the node has reported as removed, or None if any page
-        may have been removed.
+        """The concatenated keys of the pages that the node has reported as removed, or None if any
+        page may have been removed.
 
-        The code that consumes this attribute must reset it. The same goes for `control_update`.
+        The connection only accumulates these reports, so the code that reads this attribute must
+        reset it afterwards. The code that reads `control_update` must likewise reset that
+        attribute.
         """
         self.delivered: list[tuple[str, Reason | None]] = []
         self._timeout_s = timeout_s
@@ -66,10 +69,11 @@ class Connection:
 
     @property
     def is_late(self) -> bool:
-        """Whether the node owes a reply and has been silent for the whole timeout.
+        """Whether a request is unanswered and the node has been silent for the whole timeout.
 
-        Callers fail at once while this is true. It needs no probe and no backoff, because it ends
-        with the node's next message.
+        While this is true, requests fail at once instead of waiting. The node's next message makes
+        it false again, so the connection needs no probe or backoff to detect that the node has
+        recovered.
         """
         return bool(self._unanswered) and self._clock() > self._last_progress + self._timeout_s
 
@@ -131,7 +135,10 @@ class Connection:
             self._last_progress = self._clock()
 
     def wait(self, timeout_s: float) -> None:
-        """Block until there is something to `pump`. Other threads may use the connection."""
+        """Block until the socket is ready for `pump` to send or receive, or for at most
+        `timeout_s`. Unlike the other methods, this may run while another thread uses the
+        connection.
+        """
         self._runtime.wait_for_io(self.channel, max(0.0, timeout_s))
 
     def call(self, request: wire.Request) -> wire.Reply:
@@ -172,7 +179,9 @@ class Connection:
 
 
 def _close_in_child() -> None:
-    """Close all connections in a forked child, since leases end only when the socket closes."""
+    """In a newly forked child process, close the inherited copies of all connections. The node ends
+    a dead client's leases only when its socket closes, which a copy in the child would prevent.
+    """
     for connection in _open:
         connection.close()
 

@@ -34,9 +34,11 @@ def check(settings: Settings) -> None:
 
 
 def start(settings: Settings, num_local_ranks: int, timeout_s: float) -> bool:
-    """Launch a node if that is allowed, and return whether it was launched.
+    """Launch an embedded node, and return True. Return False if the engine is not allowed to start
+    one, or if the launch fails, which is logged.
 
-    The node may not be listening yet. If several are launched at once, only one keeps running.
+    The node may not be listening yet when this returns. If several engines launch a node at once,
+    only one of those nodes keeps running.
     """
     if not is_allowed(settings):
         return False

@@ -23,7 +23,9 @@ from ascend_store.utils.allocator import GRAIN, Allocator
 
 MAX_PAGES = 1 << 23
 SLICE_PAGES = 256
-"""The number of pages that can be handled one by one without noticeably delaying a lookup."""
+"""How many pages background work may handle in a Python loop before it lets the node serve engines
+again. It is small enough that a waiting lookup is not noticeably delayed.
+"""
 _SCAN_ROWS = 1 << 15
 
 
@@ -89,7 +91,9 @@ class PageStore:
         return salted(self.index.keys(rows), page_class.shape)
 
     def runs(self, rows: Rows) -> Iterator[tuple[Rows, PageClass]]:
-        """Split these rows wherever the page class changes, and yield each part with its class."""
+        """Split `rows` into stretches of consecutive pages that have the same shape and owner, and
+        yield each stretch with the `PageClass` that describes its pages.
+        """
         start = 0
         for number, run in groupby(self.index.class_number.take(rows).tolist()):
             stop = start + len(list(run))
@@ -126,9 +130,11 @@ class PageStore:
     def scan(
         self, test: Callable[[slice], NDArray[np.bool_]], start: int, limit: int
     ) -> tuple[Rows, int]:
-        """Return up to `limit` rows from `start` on that pass `test`, and the next call's `start`.
+        """Search one part of the index, from the row `start` on, for rows that pass `test`. Return
+        up to `limit` such rows, and the `start` for the next call, which is `NONE` once the whole
+        index has been searched.
 
-        One call examines a bounded number of rows. The next `start` is `NONE` after the last row.
+        One call examines a bounded number of rows, so it may find none although later rows pass.
         """
         stop = min(start + _SCAN_ROWS, self.index.num_rows + 1)
         rows = (np.flatnonzero(test(slice(start, stop))) + start).astype(np.int32)
@@ -137,18 +143,20 @@ class PageStore:
         return rows, stop if stop <= self.index.num_rows else NONE
 
     def ranked_parent(self, parent: int, tenant: Tenant) -> int:
-        """Return the value that a tenant's evictor takes as `parent` for a child of this row.
+        """Return the row to give `tenant`'s evictor as a page's parent, which is the page before it
+        in its prompt. Normally that is `parent` itself.
 
-        An evictor knows only its tenant's evictable pages. So if the row `parent` is retained or
-        belongs to another tenant, the result is `HEAD`, as if its child began a chain.
+        If the page in the row `parent` is retained or belongs to another tenant, return `HEAD`,
+        which marks the first page of a prompt, because an evictor knows only its own tenant's
+        evictable pages.
         """
         is_ranked = parent in (HEAD, NONE) or self.index.ranked_by.item(parent) == tenant.number
         return parent if is_ranked else HEAD
 
     def uptime_s(self) -> float:
-        """Return the seconds since the node started, which is the time scale of `index.used_at`.
-
-        Unix time would be too coarse in that float32 column.
+        """Return the seconds since the node started. The pages' times of last use, `index.used_at`,
+        are measured this way, because that column is float32 and would round a Unix time too
+        coarsely.
         """
         return self.rules.clock() - self._started
 
@@ -281,7 +289,9 @@ class PageStore:
             self.classes.close(page_class)
 
     def _count_unevictable(self, row: int, page_class: PageClass, sign: int) -> None:
-        """Add a page to (`sign` +1) or remove it from (-1) the counts of unevictable bytes."""
+        """Add the size of the page in `row` to the counts of unevictable bytes if `sign` is +1, or
+        subtract it if `sign` is -1.
+        """
         self.budget.charge(row, page_class.size_bytes, sign)
         if page_class.owner.is_in_transit:
             self.in_transit_bytes += sign * page_class.size_bytes
@@ -302,7 +312,9 @@ class PageStore:
         self._check_tenants(rows)
 
     def is_unevictable(self, row: int) -> bool:
-        """Return whether the page in this row is retained or in transit. The row must be in use."""
+        """Return whether the page in this row is exempt from eviction, because it is retained or is
+        stored only for a P/D transfer. The row must hold a page.
+        """
         return not self.index.ranked_by.item(row) and row not in self._dropped
 
     def _check_page_states(self, rows: list[int]) -> None:
@@ -318,7 +330,9 @@ class PageStore:
             require(self.index.refcount.item(row), f"dropped row {row} outlives its last lease")
 
     def _check_classes(self, rows: list[int]) -> None:
-        """Recount the pages of each page class, and the node's totals that follow from them."""
+        """Raise `IntegrityError` unless the counters of each page class (all pages with one shape
+        and one owner), and the node's totals of unevictable bytes, match a recount of `rows`.
+        """
         rows_by_class: dict[int, list[int]] = defaultdict(list)
         for row in rows:
             rows_by_class[self.index.class_number.item(row)].append(row)

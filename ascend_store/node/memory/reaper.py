@@ -1,6 +1,7 @@
-"""Frees pages in the background, and lists pages by their value.
+"""Frees pages in the background, such as those that have expired or exceed a quota (`Reaper`), and
+lists the pages that are most worth keeping (`best_first`).
 
-Both may visit every page, so they run in short slices between the engines' messages.
+Both tasks may visit every page, so they run in short slices between the engines' messages.
 """
 
 import heapq
@@ -20,7 +21,9 @@ from ascend_store.node.memory.retention import RetentionTable
 from ascend_store.rules.model import RuleObserver
 
 _WALK_PAGES = 8 * SLICE_PAGES
-"""How many pages one slice of work may examine. Examining costs far less than dropping."""
+"""The most pages that the reaper examines before it lets the node serve engines again. It is larger
+than `SLICE_PAGES`, because examining a page costs far less than dropping one.
+"""
 
 
 class ReaperIntervals(NamedTuple):
@@ -29,8 +32,10 @@ class ReaperIntervals(NamedTuple):
     round_s: float = 1.0
     """The time between checks for pages that are invalidated, expired or over a quota."""
     sweep_s: float = 30.0
-    """The time between sweeps for pages whose shards were never all saved. It is long because a
-    pipeline's last stage saves a page several steps after its first stage."""
+    """The time between the reaper's sweeps for pages that still lack some shards and that no rank
+    is writing any more. It is long because, under pipeline parallelism, the last stage saves its
+    shard of a page several engine steps after the first stage.
+    """
 
 
 DEFAULT_REAPER_INTERVALS = ReaperIntervals()
@@ -109,7 +114,9 @@ class Reaper(RuleObserver):
             self._retention.fill_up()
 
     def _enforce_quotas(self) -> Iterator[bool]:
-        """Evict pages of tenants that are over quota. Leased pages wait for a later round."""
+        """Evict pages of each tenant that is over its quota, and yield between slices of the work.
+        A page that is leased for a copy is skipped, and is left to the reaper's next pass.
+        """
         store, refcount = self._store, self._store.index.refcount
         for tenant in store.tenants:
             while (before := tenant.used_bytes) > tenant.max_bytes:
@@ -144,10 +151,12 @@ class Reaper(RuleObserver):
 
 
 def best_first(store: PageStore, size_bytes: int) -> Iterator[Rows]:
-    """Yield the most valuable pages that fit in `size_bytes`, in batches, the best first.
+    """Yield the rows of the pages that are most worth keeping, up to a total of `size_bytes`.
+    Retained pages come first, and then the others in the reverse of their eviction order.
 
-    Each step does one slice of work, and may yield an empty batch. A batch is valid until the next
-    step, because between steps pages may be dropped and their rows reused.
+    The rows come in small arrays, some of them empty, so that the caller can serve engines between
+    them. Use each array before taking the next, because in between pages may be dropped and their
+    rows reused.
     """
     index, ranking, no_rows = store.index, array("i"), np.empty(0, np.int32)
     with store.tenants.frozen() as evictors:

@@ -13,15 +13,17 @@ _STEP_BYTES = 32 << 20
 
 
 class MemoryRegion:
-    """The shared memory, as a sealed memfd: it needs no /dev/shm, and a crash leaves no file.
+    """The shared memory that holds the node's pages. It is a sealed memfd, so it needs no /dev/shm,
+    and a crash leaves no file.
 
-    The process that first touches a memory page is charged for it, and the page fault takes many
-    times longer than a copy. So the node touches the memory itself, from offset 0 upward, and
-    grants no lease beyond `ready_bytes`.
+    The kernel charges a memory page to the process that first touches it, and that page fault takes
+    many times longer than a copy. So the node touches the memory itself, from offset 0 upward, and
+    grants no lease beyond the part that it has touched, `ready_bytes`.
 
-    The node never reads the memory but keeps all of it mapped, so that the OOM killer counts the
-    pool toward the node's size as it does toward each worker's. `oom_score_adj` alone would not
-    make the node the first victim under Kubernetes, which gives a Burstable engine up to 999.
+    The node never reads the memory, but keeps all of it mapped so that the OOM killer chooses the
+    node rather than an engine. The mapping makes the pool count toward the node's size, as it does
+    toward each worker's. Raising the node's `oom_score_adj` would not be enough, because Kubernetes
+    gives an engine in a Burstable pod a value of up to 999.
     """
 
     def __init__(self, size_bytes: int, on_progress: Callable[[], None]) -> None:

@@ -91,17 +91,20 @@ class RetentionTable(RuleObserver):
 
     @property
     def pin_bytes(self) -> int:
-        """The size of the pages that pins retain, without those of keeps and holds.
+        """The total size of the pages that at least one pin retains. Pages that only keeps and
+        holds retain are not counted.
 
-        Pins last for hours, so no request should wait for this memory to become free.
+        It is known separately because pins last for hours, so no request should wait for this
+        memory to become free.
         """
         return self._store.retained_bytes - self.displaceable_bytes.total()
 
     def room(self, tenant: Tenant, max_bytes: int) -> tuple[int, int]:
-        """Return the bytes left under the tenant's limit, `max_bytes`, and under the node's.
+        """Return how many more bytes may be retained under the tenant's limit, which is
+        `max_bytes`, and how many under the node's limit.
 
-        Either is negative if retained pages exceed that limit. Reservations and pages in transit
-        never make them negative.
+        A value is negative only if retained pages exceed that limit. Reservations and pages that
+        are stored only for a P/D transfer also use the node's room, but cannot reduce it below 0.
         """
         store, budget = self._store, self._store.budget
         node_room = min(budget.max_retained_bytes - store.retained_bytes, max(budget.free_bytes, 0))
@@ -124,9 +127,9 @@ class RetentionTable(RuleObserver):
             self._reconcile(rows)
 
     def retry(self) -> None:
-        """Schedule another attempt to retain the pins' pages that did not fit in the budget.
-
-        This does nothing until the budget of unevictable memory has room for such a page.
+        """Schedule another attempt to retain the pinned pages that did not fit in the node's budget
+        of unevictable memory. Do nothing unless there is such a page and the budget now has room
+        for it.
         """
         if 0 < self._awaited_bytes <= self._store.budget.free_bytes:
             self._awaited_bytes, self._needs_rebalance = 0, True
@@ -202,7 +205,9 @@ class RetentionTable(RuleObserver):
     def _replace_keys(
         self, refcounts: Counter[bytes], old_keys: bytes, new_keys: bytes
     ) -> Iterator[bool]:
-        """Update the refcounts for an entry whose keys have changed, and yield between slices.
+        """Apply a change of one pin's, keep's or hold's keys from `old_keys` to `new_keys`. Update
+        `refcounts`, which counts the entries that name each key, and retain the pages or make them
+        evictable to match. Yield True between slices of the work.
 
         The new keys are added before the old are removed, so that a page in both stays retained.
         """
@@ -245,12 +250,12 @@ class RetentionTable(RuleObserver):
                 yield True
 
     def _reconcile(self, rows: Rows, may_retain: bool = True) -> None:
-        """Retain each of these pages that a pin, keep or hold names, as far as the limits allow.
+        """Bring the pages in `rows` in line with the pins, keeps and holds. Retain each page that
+        one of them names, as far as the limits on retained memory allow, and make every other page
+        evictable.
 
-        A retained page that no pin, keep or hold names is made evictable.
-
-        Without `may_retain`, no page becomes retained, and named pages too are made evictable for
-        as long as a limit is exceeded.
+        If `may_retain` is False, no page becomes retained, and even the pages that are named are
+        made evictable, until no limit is exceeded.
         """
         self._forget_dropped_pages()
         store, max_bytes = self._store, cache(self._store.tenants.max_pinned_bytes)
@@ -290,10 +295,12 @@ class RetentionTable(RuleObserver):
                     self.displaceable_bytes[tenant.name] += size
 
     def _displace_page(self, tenant: Tenant, size_bytes: int) -> bool:
-        """Make the newest displaceable page evictable, if a pin's page of this size needs room.
+        """Make room for a pinned page of `size_bytes`, if it does not fit, by making one
+        displaceable page evictable. A displaceable page is one that only keeps and holds retain.
+        Return whether a page was displaced.
 
-        Return whether a page was displaced. It is the tenant's own if the tenant's limit is the
-        obstacle, and otherwise belongs to the tenant with the most displaceable bytes.
+        If `tenant`'s limit is the obstacle, that tenant's newest displaceable page is chosen.
+        Otherwise it is the newest of the tenant that has the most displaceable bytes.
         """
         if not self._displaceable_sizes:
             return False
@@ -314,7 +321,9 @@ class RetentionTable(RuleObserver):
         return True
 
     def _forget_dropped_pages(self) -> None:
-        """Stop counting as displaceable the pages that have expired or have been invalidated."""
+        """Remove from the records of displaceable pages those that the store has dropped, for
+        example because they expired. A displaceable page is one that only keeps and holds retain.
+        """
         while self._store.dropped_retained_keys:
             self._forget_displaceable(self._store.dropped_retained_keys.pop())
 

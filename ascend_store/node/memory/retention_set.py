@@ -22,7 +22,9 @@ class Retention:
 
     id: str
     keys: bytes = b""
-    """The packed keys of the pages. If not all of the pages fit, the first ones are retained."""
+    """The concatenated keys of the pages to retain. If the limits on retained memory leave no room
+    for all of the pages, the first ones are retained.
+    """
     expires_at: float = inf
     tenant: str = ""
     """The tenant against whose share of the `RetentionLimits` this pin, keep or hold counts."""
@@ -110,10 +112,11 @@ class RetentionSet(Generic[EntryT]):
         )
 
     def put(self, entry: EntryT) -> None:
-        """Add an entry, replacing any that has the same id. This does not check `has_room`.
+        """Add a pin, keep or hold, replacing any that has the same id, and start to retain its
+        pages. This does not enforce the set's limits, which the caller can check with `has_room`.
 
-        A page that is absent is retained when it arrives. A long prompt is retained over several
-        turns of the node's main loop.
+        A page that is not in memory is retained when it arrives. A long prompt is retained over
+        several turns of the node's main loop.
         """
         old_keys = b""
         if (old := self._entries.get(entry.id)) is not None:

@@ -10,11 +10,12 @@ _SEEN = 1
 
 
 class SeenPrefixFilter:
-    """A lossy set of the keys that recent lookups have contained.
+    """A lossy set of the keys that recent lookups have contained. The node uses it to find where a
+    new prompt forks from earlier ones, so that the engine can save a checkpoint there.
 
-    The stored pages cannot serve instead. They do not show a fork inside a page, and a model that
-    stores only checkpoints has no prefix pages at all. A wrong answer costs one checkpoint that is
-    saved in vain or not saved, and never a wrong hit.
+    The stored pages cannot tell the node this, because they do not show a fork inside a page, and a
+    model that stores only checkpoints has no prefix pages at all. A wrong answer from the set costs
+    one checkpoint that is saved in vain or not saved, and never causes a wrong hit.
     """
 
     def __init__(self, num_tags: int = NUM_PREFIX_TAGS) -> None:
@@ -29,9 +30,10 @@ class SeenPrefixFilter:
         return self._table.get_one(keys) == _SEEN
 
     def num_seen(self, keys: Keys, stride: int) -> int:
-        """Return how many leading keys of a chain an earlier lookup has also had.
+        """Return the length, in keys, of the prefix that this prompt shares with earlier lookups.
 
-        The search tests every `stride`th key, and then each key of the stride after the last match.
+        To save time, the search first tests only every `stride`th key, and then tests each of the
+        `stride` keys that follow the last match.
         """
         start = self._count_to_last_seen(keys[stride - 1 :: stride]) * stride
         return start + self._count_to_last_seen(keys[start : start + stride])

@@ -71,10 +71,12 @@ class TenantTable(RuleObserver):
         return min(self._rules.quota(name).max_bytes or self._capacity_bytes, self._capacity_bytes)
 
     def max_pinned_bytes(self, name: str) -> int:
-        """Return the limit on a tenant's retained bytes, which is the quota of the same name.
+        """Return the most bytes of this tenant's pages that pins, keeps and holds may retain
+        together. Holds may exceed this limit by half.
 
-        It covers pins, keeps and holds together, though holds may exceed it by half. The default
-        is half of the memory that the tenant may use.
+        The limit is the tenant's quota `max_pinned_bytes`, or by default half of the memory that
+        the tenant may use. It is never more than the tenant may use, or than half of the node's
+        memory.
         """
         quota, max_bytes = self._rules.quota(name), self.max_bytes(name)
         wanted = quota.max_pinned_bytes if quota.max_pinned_bytes is not None else max_bytes // 2
@@ -82,11 +84,12 @@ class TenantTable(RuleObserver):
 
     @contextmanager
     def frozen(self) -> Iterator[list[TenantEvictor]]:
-        """Yield all tenants' evictors, and keep their order unchanged inside the `with` block.
+        """Yield every tenant's evictor, and keep its eviction order unchanged inside the `with`
+        block, so that the caller can iterate over the pages in slices while the node serves engines
+        in between.
 
-        The caller can therefore iterate over them in slices, between the engines' messages.
-
-        Meanwhile nothing is evicted. Additions and removals are applied when the last freeze ends.
+        Nothing is evicted inside the block. Additions of pages to the evictors, and removals from
+        them, are deferred until every such block has ended.
         """
         if not self.num_freezes:
             for tenant in self:

@@ -85,7 +85,9 @@ class DirectRankRegistry(RuleObserver):
         return all(status.state == "up" for status in self._statuses_of(engine))
 
     def bytes_per_s(self, engine: str) -> float:
-        """Return the speed of an engine's slowest rank, which decides how long a load takes."""
+        """Return the speed at which an engine's slowest rank gets pages from the backend, or
+        infinity if no rank has reported a speed. The slowest rank decides how long a load takes.
+        """
         return min(
             (status.get_bytes_per_s or inf for status in self._statuses_of(engine)), default=inf
         )

@@ -35,10 +35,12 @@ class Fetcher:
         valid_since: Callable[[str, Tier], float],
         clock: Callable[[], float],
     ) -> None:
-        """`on_fetched` is called after each `GET`, with the rows of the pages that it supplied.
+        """Create a fetcher that copies pages from the tiers of `tier_clients` into `memory`.
 
-        `valid_since` returns the Unix time before which a namespace's pages in a tier may have been
-        invalidated.
+        `on_fetched` is called after each `GET`, with the rows of the pages that arrived and the
+        client of the tier that supplied them. `valid_since` takes a namespace and a tier, and
+        returns a Unix time. Pages that were saved before that time may have been invalidated, so
+        they are not served.
         """
         self._valid_since = valid_since
         self.counts: Counter[str] = Counter()
@@ -106,7 +108,8 @@ class Fetcher:
         self._failed = {key: entry for key, entry in self._failed.items() if entry[1] > now}
 
     def _choose_tier(self, pages: PageRun) -> TierClient:
-        """Return the tier in which the lookup found the first page, or a farther one if it is down.
+        """Return the client of the tier from which to fetch `pages`. That is the tier in which the
+        lookup found the first page or, if that tier is down, the next farther tier that is up.
 
         Raise `PoolError` if no such tier is up.
         """
@@ -209,8 +212,9 @@ class Fetcher:
         """Remove from the tier the pages in `rest`, which follow an expired page in the same
         prompt.
 
-        A lookup cannot see a page's age. If these pages stayed, each later load would fail at the
-        next expired page. The engine is about to recompute them anyway.
+        They have probably expired too, but a lookup cannot see a page's age and would still report
+        them as a hit. Each later load would then fail at the next expired page. Removing them loses
+        nothing, because the engine is about to recompute them.
         """
         if rest.keys and tier_client.accepts_calls:
             tier_client.call(TierOp.REMOVE, rest.keys, rest.shape, (), lambda *_: None)

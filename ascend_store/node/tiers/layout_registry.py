@@ -38,8 +38,8 @@ class LayoutDirectory:
     layout_entries: DirectoryEntries = field(default_factory=dict)
     """Maps each known layout of the model to the Unix time at which an engine last used it."""
     exchanged_at: dict[TierClient, float] = field(default_factory=dict)
-    """For each tier, when the node last finished a sync that left none of this copy's layouts
-    unsent to that tier. Adding a new layout clears these times.
+    """For each tier, when the node last finished a sync that sent the tier all the layouts in this
+    list. Adding a new layout to the list clears these times, so that the list is synced again.
     """
     read_at: dict[TierClient, float] = field(default_factory=dict)
     """For each tier, when the node last read that tier's list of layouts successfully."""
@@ -140,9 +140,9 @@ class LayoutRegistry:
         return bool(directory.key) and is_reachable and self._clock() > last + FRESH_S
 
     def is_unread(self, directory: LayoutDirectory, tier_client: TierClient) -> bool:
-        """Return whether the node should read this layout directory from the tier. This is
-        `is_stale` for a search that must not write: a read within the last `FRESH_S` is enough to
-        make it False.
+        """Return whether a search that must not write to the tier should read this layout directory
+        from it. It should if a sync is due (`is_stale`) and the node has not read the tier's copy
+        within the last `FRESH_S`.
         """
         last = directory.read_at.get(tier_client, -inf)
         return self.is_stale(directory, tier_client) and self._clock() > last + FRESH_S
@@ -150,7 +150,9 @@ class LayoutRegistry:
     def read(
         self, directory: LayoutDirectory, tier_client: TierClient, on_done: Callable[[], None]
     ) -> None:
-        """Read a tier's directory without writing to it, and then call `on_done`."""
+        """Read the tier's list of a model's layouts and add them to `directory`, without writing to
+        the tier. Call `on_done` afterwards, even on failure.
+        """
         self._exchange(directory, tier_client, {}, on_done)
 
     def look_for_unrecorded_pages(

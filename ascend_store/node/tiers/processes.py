@@ -93,7 +93,9 @@ class TierProcesses:
                 )
 
     def _free_bytes(self) -> int:
-        """Return how much host memory will be free once the node has touched all of its own."""
+        """Return how much host memory will still be free once the node has faulted in the rest of
+        its shared memory.
+        """
         return host_memory.free_memory() - (self._memory.size_bytes - self._memory.ready_bytes)
 
     def tick(self) -> None:

@@ -1,7 +1,7 @@
 """Supervises the process that owns the segment of memory which this host contributes to a backend.
 
-The tier's own child cannot own the segment. That child is killed whenever a call times out, and
-the pages in the segment would be lost with it.
+The segment needs a process of its own, because the child process that runs the node's calls to the
+backend is killed whenever a call times out, and the pages in the segment would be lost with it.
 """
 
 import logging

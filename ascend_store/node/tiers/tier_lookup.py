@@ -49,7 +49,8 @@ class DryRun(NamedTuple):
     """The farthest tier that the search queries, in the order memory, disk, backend."""
     in_backend: NDArray[np.uint8]
     """For each key of the lookup, whether the backend has it: `_UNKNOWN`, `_ABSENT` or `_PRESENT`.
-    The search fills it in, so that other nodes need not ask again.
+    The search asks the backend only about the unknown keys and stores the answers here, so that a
+    command that runs on several nodes can pass them on instead of having each node ask again.
     """
 
 
@@ -191,9 +192,9 @@ class _RunningSearch:
     epoch.
     """
     ticket: int | None = None
-    """Set if this node may have missed an invalidation. It is a sequence number from
-    `EpochRecords.new_ticket`, taken when the search began. The search reports no page unless the
-    namespace's epoch has been read from the backend since then.
+    """A sequence number from `EpochRecords.new_ticket` that marks when the search began, or None
+    unless this node may have missed an invalidation. If it is set, the search reports no page
+    unless the namespace's epoch has been read from the backend since the search began.
     """
 
 
@@ -254,10 +255,12 @@ class TierLookups:
         send_progress: Send | None = None,
         dry_run: DryRun | None = None,
     ) -> TierSearch:
-        """Search the lower tiers for the pages that the memory tier's result, `found`, lacks.
+        """Start to search the lower tiers for the pages of a lookup that are missing from `found`,
+        which is the memory tier's result. Return a handle whose `result` is set when the search
+        ends.
 
-        The search has its result at once if no tier is queried, and otherwise by the request's
-        deadline. `send_progress` gets an `InProgress` before each call to a slow tier.
+        The result is set at once if no tier needs to be queried, and otherwise by the request's
+        deadline. `send_progress` is called with an `InProgress` before each call to a slow tier.
         """
         if dry_run:
             directory = self._layout_registry.get(request.directory)

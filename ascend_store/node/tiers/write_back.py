@@ -48,8 +48,8 @@ class WriteBack:
     in `refresh_s`, and is put again if the tier has lost it. That check also refreshes the page in
     the tier's eviction order, so that the tier does not evict a page that only hits in memory.
 
-    Only the pages of calls in flight hold a refcount. A queued page may be evicted from memory, and
-    its write-back is then shed.
+    A page's memory is protected from reuse only while the call that writes it is in flight. A page
+    that is still queued may therefore be evicted, and its write-back is then shed.
     """
 
     def __init__(
@@ -85,7 +85,9 @@ class WriteBack:
 
     @property
     def error(self) -> str:
-        """Why the tier refuses pages, or an empty string once it has stored one again."""
+        """The reason why the tier refuses to store pages. It is empty if the tier has never refused
+        a page, or has stored one since its last refusal.
+        """
         return self._refusals.error
 
     @property
@@ -224,10 +226,12 @@ class WriteBack:
         self._memory.observers.on_pages_removed(self.tier_client.tier, keys, Reason.EVICTED)
 
     def _enqueue(self, queue: deque[PageRun], runs: Iterable[PageRun]) -> None:
-        """Append pages to the queue of checks or of puts, and count them in `backlog_bytes`.
+        """Append pages to `queue`, which is the queue of `EXISTS` checks or the queue of puts, and
+        count them in `backlog_bytes`.
 
-        Pages that are stored only for a P/D transfer (`is_in_transit`) are left out, unless they
-        are to be put and an engine on another node is waiting for them.
+        A page to be put goes to the priority queue instead if an engine on another node is waiting
+        for it. Any other page that is stored only for a P/D transfer (`is_in_transit`) is not
+        queued at all.
         """
         for pages in runs:
             if queue is self._to_put:
@@ -296,10 +300,11 @@ class WriteBack:
         self.counts[f"bytes_written.{self.tier_client.tier}"] += count * sum(pages.shape.sizes)
 
     def _complete(self, pages: PageRun, loss: str = "") -> None:
-        """Take pages off the backlog, and report that their write-back has ended.
+        """End the write-back of these pages: subtract them from `backlog_bytes`, and notify the
+        observers.
 
-        `loss` is empty if the tier has the pages. Otherwise it names their counter: "shed",
-        "refused" or "failed".
+        `loss` is empty if the tier now has the pages. Otherwise it says why they were not written
+        ("shed", "refused" or "failed"), and selects the counter to which they are added.
         """
         if pages.keys:
             self.backlog_bytes -= _size_bytes(pages)
@@ -327,7 +332,9 @@ def _select(pages: PageRun, chosen: NDArray[np.bool_]) -> PageRun:
 
 
 def _take(queue: deque[PageRun], count: int) -> PageRun:
-    """Pop up to `count` pages from the front of a queue. All have the same shape and owner."""
+    """Pop up to `count` pages from the front of a queue, and return them. Stop early at a page
+    whose shape or owner differs from the first page's, because a `PageRun` has only one of each.
+    """
     shape, owner, keys = queue[0].shape, queue[0].owner, b""
     while queue and (room := count - len(keys) // KEY_BYTES):
         if (queue[0].shape, queue[0].owner) != (shape, owner):

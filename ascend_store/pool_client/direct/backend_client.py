@@ -1,7 +1,8 @@
 """A backend's client inside an engine's process: calls with deadlines, behind a circuit breaker.
 
-The node can kill a child whose call hangs, but a thread cannot be killed. So here a call is
-abandoned at its deadline, and keeps owning its memory until the library returns.
+The node runs such calls in a child process, which it kills if a call hangs. Here they run on
+threads, which cannot be killed. So a call that misses its deadline is only abandoned, and its
+memory is not reused until the backend's library returns from it.
 """
 
 import logging
@@ -157,7 +158,10 @@ class DirectBackendClient:
         return is_idle and not self.num_outages
 
     def _monitor(self) -> None:
-        """Check the deadlines while the backend is up, and try to recover while it is down."""
+        """Run the background thread that watches the backend. While the backend is up, mark it as
+        down if a call misses its deadline. While it is down, try to reconnect and probe it, with
+        backoff.
+        """
         while True:
             with self._changed:
                 while self.is_up:

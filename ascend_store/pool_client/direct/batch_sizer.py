@@ -10,9 +10,13 @@ from ascend_store.core.pages import PageShape
 from ascend_store.storage.throughput import WINDOW_S, ThroughputEstimator
 
 MAX_GETS_IN_FLIGHT = 4
-"""How many gets of one load may be in flight ahead of the copies to the device."""
+"""The most backend gets that one load may have started for pages that it has not yet copied to the
+device. This limits how far a load reads ahead.
+"""
 MAX_PUTS_IN_FLIGHT = 2
-"""How many puts may be in flight after their saves have been committed."""
+"""The most backend puts that one rank may have in flight. A put continues in the background after
+its save has been committed, and a further save waits until fewer than this many remain.
+"""
 _SPEED_TTL_S = 10.0
 """How long a measured backend speed stays valid. The scheduler sends no loads to a backend that is
 too slow, so without an expiry its speed would never be measured again.
@@ -23,8 +27,8 @@ class BatchSizer:
     """Decides how many pages one get or put to the backend may move.
 
     After a failure the size starts again from one page, and grows by what each call moves, as in
-    TCP's slow start. Each failed get can make its staging slots unusable, so a backend that keeps
-    failing then costs few slots.
+    TCP's slow start. This keeps a backend that fails repeatedly from using up the staging buffer,
+    because a failed get can make the memory that it was to fill unusable for good.
     """
 
     def __init__(self, limit_bytes: int) -> None:
@@ -34,7 +38,7 @@ class BatchSizer:
 
     @property
     def bytes_per_s(self) -> float:
-        """The recent speed of the store, or infinity if it is not known."""
+        """The backend's speed in recent calls, or infinity if there is no recent measurement."""
         with self._lock:
             is_fresh = time.monotonic() < self._measured_at + _SPEED_TTL_S
             return self._speed.bytes_per_s if is_fresh else inf

@@ -72,6 +72,8 @@ def select_shards(pages: PageRun, shards: Sequence[int]) -> PageRun:
 def payload_addresses(
     slots: list[int], shape: PageShape, shards: Sequence[int]
 ) -> NDArray[np.int64]:
-    """Return the address of each shard's payload, with one row for each slot."""
+    """Return the addresses of the KV data of these `shards`, for pages that are stored at the
+    staging addresses `slots`. The array has a row for each slot and a column for each shard.
+    """
     offsets = np.array(shape.payload_offsets(shards), np.int64)
     return np.array(slots, np.int64)[:, None] + offsets

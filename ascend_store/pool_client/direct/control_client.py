@@ -79,7 +79,10 @@ class ControlClient:
         return self._closing.is_set()
 
     def max_age_s(self, namespace: str) -> float:
-        """Return the age beyond which a page must not be loaded, by the node's latest update."""
+        """Return the age, in seconds, beyond which a page of this namespace must not be loaded, or
+        infinity if there is no limit. It is the namespace's maximum age or the time since its pages
+        became valid, whichever is less, as the node last reported them.
+        """
         limits, valid_since = (
             self._max_ages.max_age_s,
             self._max_ages.valid_since.get(namespace, -inf),

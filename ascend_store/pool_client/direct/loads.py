@@ -114,8 +114,9 @@ class DirectLoader:
                 self._streams[threading.get_ident()] = stream
 
     def drop_idle_streams(self, idle_s: float | None = None) -> None:
-        """Discard the prefetched pages of each thread that has not read for `idle_s`, and free
-        their staging slots. Nothing else tells the loader that a load was abandoned.
+        """Discard the prefetched pages of each thread that has not read for `idle_s`, which
+        defaults to the loader's timeout, and free their staging slots. The loader is not told when
+        a load is abandoned, so it has to infer that from the idle time.
         """
         since = time.monotonic() - (self._timeout_s if idle_s is None else idle_s)
         with self._lock:
@@ -146,8 +147,9 @@ class DirectLoader:
                 pass
 
     def _start_get(self, stream: _Stream, wait_s: float) -> bool:
-        """Start a backend get for the next pages of the stream that have none yet. Return False if
-        every page has one.
+        """Start a backend get for the next pages that a loading thread will read and that have not
+        been requested yet, waiting up to `wait_s` for room in the staging buffer. Return False if
+        all of the thread's pages have already been requested.
         """
         start, shape = sum(get.pages.num_pages for get in stream.gets), stream.remaining.shape
         count = min(self.batch_sizer.num_pages(shape), stream.remaining.num_pages - start)
@@ -192,8 +194,11 @@ class DirectLoader:
         return results
 
     def _end_get(self, get: _Get, num_read: int) -> None:
-        """Release a get's staging slots once the backend's client library has returned from the
-        get, however late that is. `num_read` pages are counted as fetched.
+        """Finish with a backend get: count `num_read` of its pages as fetched, cancel it if it has
+        not started, and release its slots in the staging buffer.
+
+        The slots are released only once the backend's client library has returned from the get,
+        however late that is, because the library may write to them while the get runs.
         """
 
         def on_done(_: object) -> None:

@@ -1,4 +1,6 @@
-"""Writes under direct transfer: a commit starts a put, which finishes in the background."""
+"""Saves under direct transfer. A worker copies pages into the staging buffer and commits them, and
+they are then put in the backend in the background.
+"""
 
 import logging
 import threading
@@ -53,10 +55,12 @@ class DirectSaver:
 
     @contextmanager
     def write(self, pages: PageRun, shards: Sequence[int]) -> Iterator[Lease]:
-        """Grant a lease on the leading pages. A page already in the backend gets the address 0.
+        """Yield a lease on staging memory, into which the caller copies these `shards` of as many
+        leading `pages` as fit. A page that the backend already has gets the address 0, and need not
+        be copied.
 
-        The addresses are valid until the context ends. The put starts then, if the lease is
-        committed.
+        The addresses are valid until the `with` block ends. If the caller has committed the lease
+        by then, the put of the pages to the backend starts in the background.
         """
         deadline = time.monotonic() + self._timeout_s
         pages = select_shards(pages, shards)
@@ -77,7 +81,10 @@ class DirectSaver:
             self._staging.release(slots, shape.size_bytes)
 
     def _wait_for_slots(self, count: int, shape: PageShape, deadline: float) -> list[int]:
-        """Wait until fewer than `MAX_PUTS_IN_FLIGHT` puts are in flight, and allocate slots."""
+        """Wait until fewer than `MAX_PUTS_IN_FLIGHT` puts are in flight, and return the addresses
+        of 1 to `count` staging slots, each for one page. Raise `PoolError` if there is none by
+        `deadline`.
+        """
         while True:
             with self._lock:
                 puts = [put for put in self._puts if not put.done()]

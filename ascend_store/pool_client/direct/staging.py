@@ -83,9 +83,11 @@ class StagingBuffer:
         return self._allocator.used_bytes - self.retired_bytes
 
     def allocate(self, count: int, size_bytes: int, wait_s: float = 0.0) -> list[int] | None:
-        """Return the addresses of up to `count` slots, waiting up to `wait_s` for the first.
+        """Allocate up to `count` slots of `size_bytes` each, and return their addresses. Wait up to
+        `wait_s` for the first slot, and return an empty list if none becomes free in that time.
 
-        The list is empty after a timeout. The result is None if no slot could ever become free.
+        Return None if waiting cannot help, because a slot of this size does not fit even though no
+        slot is in use.
         """
         with self._changed:
             addresses: list[int] = []
@@ -117,9 +119,11 @@ class StagingBuffer:
 
     @contextmanager
     def bounce_slots(self, count: int, size_bytes: int) -> Iterator[list[int]]:
-        """Yield the addresses of up to `count` retired slots, for a get to land in before its pages
-        are copied to safe slots. The list is empty until `_BOUNCE_FROM_SHARE` of the buffer is
-        retired.
+        """Lend the caller up to `count` retired slots for the `with` block, and yield their
+        addresses. A slot is retired if a failed get may still write to it. A new get can land in
+        such slots and be copied to safe ones, so that its failure retires no more of the buffer.
+
+        The list is empty while less than `_BOUNCE_FROM_SHARE` of the buffer is retired.
         """
         offsets: list[int] = []
         with self._changed:
@@ -137,9 +141,11 @@ class StagingBuffer:
                     self._bounce_allocator.free(offset, size_bytes)
 
     def register_host(self, device: HostRegistrar) -> None:
-        """Register the memory with a device, in the background.
+        """Start to register (page-lock) the staging buffer with a device in the background, unless
+        that has already been started or the buffer is closed.
 
-        The device skips memory that came registered from its own allocator.
+        If the buffer came from the device's own allocator, it is registered already, and the device
+        skips it.
         """
         with self._registration_lock:
             if self._registration is None and not self._is_closed:
