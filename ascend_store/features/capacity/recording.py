@@ -15,7 +15,9 @@ back have more than `_MAX_PENDING_BLOCKS` blocks in all.
 
 
 class Recording:
-    """Collects each request's events into one `TraceLine`, and releases the lines in order."""
+    """Builds the lines of a trace file for `ascend-store record`. It merges the events that the
+    node reports about a request into one `TraceLine`, and yields the lines in order of arrival.
+    """
 
     def __init__(self) -> None:
         self.num_requests = 0
@@ -65,8 +67,9 @@ class Recording:
     def take(self, everything: bool = False) -> Iterator[TraceLine]:
         """Remove and yield, oldest first, the trace lines that are ready to be written to the file.
 
-        A line is ready once a request has arrived `_PENDING_MS` after it, or when too many blocks
-        are held back. With `everything`, all lines are yielded.
+        A line waits in case its request generates more blocks. It is ready once another request has
+        arrived more than `_PENDING_MS` after it, or when the waiting lines have more than
+        `_MAX_PENDING_BLOCKS` blocks in all. With `everything`, all lines are yielded.
         """
         while self._pending:
             oldest, newest = (

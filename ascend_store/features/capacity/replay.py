@@ -62,7 +62,9 @@ class ReplayEngine(NamedTuple):
     none.
     """
     asks_for_all: bool = False
-    """If True, a lookup covers the whole prompt, including the prefix in the engine's own cache."""
+    """Whether the simulated engine looks up the whole prompt. If False, its lookup leaves out the
+    prefix that it has in its own cache.
+    """
 
 
 @dataclass
@@ -149,7 +151,9 @@ def page_keys(request: ReplayRequest, engine: ReplayEngine) -> Keys:
 
 
 def with_output(request: ReplayRequest, engine: ReplayEngine) -> ReplayRequest:
-    """Return the request as it is after decoding, with its output blocks added to the prompt."""
+    """Return the request as it is after decoding: its prompt's full blocks, followed by its output
+    blocks. A request without output blocks is returned unchanged.
+    """
     if not len(request.output_ids):
         return request
     ids = [*request.hash_ids[: request.input_length // engine.block_tokens], *request.output_ids]
@@ -173,7 +177,9 @@ def _splitmix64(words: NDArray[np.uint64]) -> NDArray[np.uint64]:
 
 
 class Replay:
-    """Acts as one engine in front of a node, and counts its hits in `counts`."""
+    """Plays a trace's requests to a node as one engine would send them, with lookups, loads and
+    saves. `counts` has the totals of requests, blocks and hits so far.
+    """
 
     def __init__(self, node: ReplayTarget, engine: ReplayEngine) -> None:
         self.counts = ReplayCounts()

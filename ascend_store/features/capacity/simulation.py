@@ -31,7 +31,9 @@ class Simulation:
                 "the trace has blocks of several kinds, not all sized: give --model"
             )
         self.has_bytes = has_sizes.pop()
-        """False if the blocks' size is unknown, so that capacity can be counted only in blocks."""
+        """Whether the size of the trace's blocks in bytes is known. If it is not, a capacity can be
+        given only as a number of blocks.
+        """
         self._engines = {kind: _replay_engine(sized[kind]) for kind in kinds}
         # Equal ids name equal blocks only within one recording, and at one size in tokens.
         id_spaces: dict[tuple[int, int], int] = {}
@@ -115,7 +117,9 @@ def _replay_engine(blocks: TraceBlocks) -> ReplayEngine:
 
 
 def _num_tokens_needed(entry: TraceEntry) -> int:
-    """Return the tokens of a prompt that the engine's own cache did not supply."""
+    """Return how many of a prompt's tokens the engine did not have in its own prefix cache, and so
+    had to load from the pool or compute.
+    """
     size, size_bytes, checkpoint_bytes = entry.blocks
     num_tokens = len(entry.hash_ids) * size
     if size_bytes or checkpoint_bytes:

@@ -40,7 +40,9 @@ class TraceBuffer:
     def __init__(self) -> None:
         self.events: deque[TraceEvent] = deque()
         self.sequence = 0
-        """The sequence number of the latest event, whether or not that event was kept."""
+        """The number of the latest event. It also advances while events are not being buffered, so
+        that a reader can tell from the gap that it has missed some.
+        """
         self.is_recording = False
         self._size_bytes, self._subscribed_until = 0, 0.0
 
@@ -51,12 +53,12 @@ class TraceBuffer:
         self._subscribed_until = now + _SUBSCRIPTION_S
 
     def begin_batch(self, now: float, max_events: int) -> None:
-        """Decide whether the next batch of events will be buffered, and set `is_recording` to
-        match. The batch has at most `max_events` events.
+        """Set `is_recording`, which decides whether the events that the caller is about to process
+        will be buffered. There are at most `max_events` of them.
 
-        If `ascend-store record` has not polled for a minute, the buffer is emptied, and the
-        sequence number advances by `max_events`. If the command polls again, it sees that events
-        were lost.
+        They are buffered only if `ascend-store record` has polled in the last minute. Otherwise the
+        buffer is emptied and the sequence number advances by `max_events`, so that the command sees
+        that events were lost if it polls again.
         """
         self.is_recording = now < self._subscribed_until
         if not self.is_recording:

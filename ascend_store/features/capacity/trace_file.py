@@ -1,4 +1,6 @@
-"""Reads Mooncake's trace format: one JSON object a line, plain or gzipped."""
+"""Reads traces: files of recorded requests, for `ascend-store simulate` to replay. They are in
+Mooncake's format, with one JSON object a line, and may be gzipped.
+"""
 
 import gzip
 import io
@@ -103,9 +105,12 @@ def read(path: str, block_tokens: int = BLOCK_TOKENS) -> list[TraceEntry]:
 
 
 def _starts_a_recording(entry: TraceEntry, previous: TraceEntry | None) -> bool:
-    """Return whether `entry` is the first request of a recording by `ascend-store record`. Such a
-    request has the timestamp 0 and the block ids 0, 1, 2 and so on. `previous` is the line before
-    it.
+    """Return whether `entry` is the first request of a recording by `ascend-store record`, in a
+    file that may be several recordings concatenated. Such a request has the timestamp 0, block
+    sizes in bytes, and the block ids 0, 1, 2 and so on.
+
+    `previous` is the line before it. If that line also has the timestamp 0 and the same sizes, the
+    result is False, because both requests arrived in one recording's first millisecond.
     """
     if entry.timestamp or not (entry.blocks.size_bytes or entry.blocks.checkpoint_bytes):
         return False

@@ -1,8 +1,8 @@
 """Observes the requests that engines send, for the hit-rate estimator and for trace recording.
 
-The sampler does no I/O. Between two messages the CPU's caches go cold, so the same work costs
-several times as much per message as it does in a loop. Each message is therefore only queued, and
-the queue is processed in batches.
+Each message from an engine is only queued at first, and the queue is processed in batches. That is
+several times cheaper than processing each message as it arrives, because the CPU's caches go cold
+between two messages. The sampler does no I/O.
 """
 
 from itertools import islice
@@ -31,11 +31,15 @@ _BATCH_LOOKUPS, _BATCH_BYTES = 256, 8 << 20
 or this many bytes of keys.
 """
 _LOOKUP_COST = _BATCH_BYTES // _BATCH_LOOKUPS
-"""Each queued lookup counts as this many bytes toward `_BATCH_BYTES`, in addition to its keys."""
+"""The fixed cost, in bytes, that the sampler adds to the size of each queued lookup's keys. The
+queue is processed when the total reaches `_BATCH_BYTES`, so this limits it to `_BATCH_LOOKUPS`
+lookups even if their prompts are short.
+"""
 _SAVE_COST, _REPORTED_REQUEST_COST = _LOOKUP_COST // 4, 1024
 _WARMUP_REQUESTS = 2048
-"""Until the node has seen this many requests, the sampler processes its queue in smaller batches.
-The estimator's tables are still cold then, and the eviction policy's scores change fast.
+"""Until the node has seen this many requests, the sampler processes its queue of engines' messages
+in smaller batches, because the hit-rate estimator's tables are still cold and the eviction policy's
+scores change fast.
 """
 _MAX_OPEN = 1 << 13
 """The size limit of two tables: the requests that were looked up but that their engine has not yet
@@ -75,8 +79,9 @@ class WorkloadSampler(NodeObserver):
         """
         self._accesses: list[PageAccess] = []
         self._admitted: list[tuple[int, int, int]] = []
-        """For each request that an engine admitted during this batch: its serial number, the tokens
-        in its prompt, and the tokens that hit in the engine's own prefix cache.
+        """The requests that engines have admitted (scheduled) since the hit-rate totals were last
+        updated. Each is (its serial number, the tokens in its prompt, the tokens that hit in the
+        engine's own prefix cache).
         """
         self._hits = column(_HITS_RING_SIZE * (len(MEMORY_FACTORS) + 1), np.float64).reshape(
             _HITS_RING_SIZE, -1
@@ -98,8 +103,9 @@ class WorkloadSampler(NodeObserver):
                 self._process_batch()
 
     def on_save(self, pages: PageRun) -> None:
-        """Queue a save whose first page no lookup has asked for. Such pages hold generated tokens,
-        which the next turn may hit.
+        """Queue a save for the hit-rate estimator if no lookup has asked for its first page. Such
+        pages hold generated tokens, which the conversation's next turn may hit. Other saves are
+        ignored, because their pages are already known from the lookup.
         """
         if not self._seen_prefixes.has_first(pages.keys):
             self._queue.append((WorkloadSampler._process_save, pages))
@@ -116,7 +122,10 @@ class WorkloadSampler(NodeObserver):
                 self._process_batch()
 
     def catch_up(self) -> None:
-        """Process the queued messages, so that `trace` is up to date. This updates no estimate."""
+        """Process the queued lookups, saves and reports, so that the buffer `trace` has their
+        events for `ascend-store record`. Unlike `_process_batch`, this does not update the hit-rate
+        estimates.
+        """
         queued, self._queue = self._queue, []
         self.trace.begin_batch(self._clock(), len(queued))
         for entry in queued:

@@ -40,8 +40,8 @@ class DecodeWait(TransferReceiver):
         with the request, if any. `is_announced` means that the request is marked as coming from a
         prefill engine.
 
-        A request without that mark may never have been prefilled, so it waits only `SHORT_WAIT_S`
-        for each next page.
+        A request without that mark may never have been prefilled, so it stops waiting as soon as no
+        new page has arrived for `SHORT_WAIT_S`.
         """
         self._disagg, self._params, self._is_announced = disagg, params, is_announced
         if params is not None:
@@ -82,9 +82,9 @@ class DecodeWait(TransferReceiver):
         self._register_as_reader("")
 
     def _register_as_reader(self, name: str) -> None:
-        """Record that this request waits for the held pages called `name`, and no longer for those
-        that it waited for before. An empty name means none. A hold is released when its last reader
-        leaves.
+        """Record that this request waits to read the held pages called `name`, or no pages if
+        `name` is empty. If it was waiting for other pages, it stops counting as their reader, and
+        their hold is released if no other request of the API call is waiting for them.
         """
         previous, self._name = self._name, name
         if name:
@@ -93,7 +93,9 @@ class DecodeWait(TransferReceiver):
             self._disagg.remove_reader(self._call_id, hold_name(previous, self._batch_id))
 
     def _expected_hit(self, lookup: PendingLookup) -> int:
-        """Return how many of this request's tokens the prefill engine stores, if all goes well."""
+        """Return the length, in tokens, that this request's hit will have once the prefill engine's
+        pages have all arrived. The wait ends when a lookup finds that many.
+        """
         params, chain = self._params, lookup.chain
         end = min(chain.spec.longest_hit(lookup.num_tokens), chain.end)
         if params is None:

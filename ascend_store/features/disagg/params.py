@@ -32,8 +32,8 @@ class TransferParams(NamedTuple):
     """
     scope: str = ""
     """A digest of everything besides the tokens that goes into the keys of this API call's pages,
-    such as the namespace and the epoch. With it, the decode engine can check the keys of the call's
-    other prompts.
+    such as the namespace and the epoch. `name` covers only one of the call's prompts, so for the
+    others the decode engine compares this digest to check that both engines compute the same keys.
     """
     max_tokens: int = 0
     """The prefill engine stores at most this many tokens of each prompt in the API call. 0 means no
@@ -65,7 +65,8 @@ def pages_name(chain: HashChain, end: int) -> str:
     """Return a name for the pages that hold the first `end` tokens of a chain, or "" if there are
     none. The name is a digest of the last page's key, and the hold on the pages is named after it.
 
-    Both sides can compute the name, so a reader without `TransferParams` can still release them.
+    The prefill and decode engines can both compute the name, so a decode engine can release the
+    hold even if it has received no `TransferParams`.
     """
     step = chain.spec.alignment
     key = chain.keys(chain.scope.prefix, end - step, end, step) if step <= end <= chain.end else b""

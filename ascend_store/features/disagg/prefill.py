@@ -1,4 +1,6 @@
-"""The prefill side of a transfer: it has the node hold a request's pages for their reader."""
+"""The prefill engine's side of a P/D transfer: it asks the node to hold a request's pages until the
+decode engine has read them.
+"""
 
 from collections.abc import Sequence
 from math import inf
@@ -20,7 +22,10 @@ from ascend_store.scheduler.transfer import TransferSender
 
 
 class PrefillTransfer(TransferSender):
-    """The prefill side of one request's transfer. End it with `transfer_params` or `abort`."""
+    """The prefill engine's side of one request's P/D transfer, which has the node hold the
+    request's pages for the decode engine. Call `transfer_params` when the request finishes, or
+    `abort` if it is aborted.
+    """
 
     def __init__(self, disagg: DisaggScheduler, position: BatchPosition, max_tokens: int) -> None:
         self._disagg, self._batch = disagg, disagg.join_batch(position)
@@ -58,8 +63,9 @@ class PrefillTransfer(TransferSender):
         self._hold()
 
     def on_save(self) -> None:
-        """Called when the request saves pages. If half of the TTL of the node's hold on its pages
-        has passed, replace that hold with a new one, since a long prefill may outlast the TTL.
+        """Replace the node's hold on this request's pages with a new one if half of its TTL has
+        passed, because a long prefill may outlast the TTL. This is called whenever the request
+        saves pages.
         """
         if self._disagg.clock() > self._held_at + self._disagg.timeout_s / 2:
             self._hold()
@@ -118,7 +124,10 @@ class PrefillTransfer(TransferSender):
         self._disagg.pool.release_hold(hold_name(name, self._batch.id))
 
     def _hold(self) -> bool:
-        """Replace this request's hold with a fresh one, and return whether the pages are held."""
+        """Release this request's hold on its pages, if it has one, and ask the node for a new one
+        with a full TTL. Return whether the pages are held. They are not if the transfer was refused
+        or has no pages.
+        """
         self._release_own_hold()
         if self._params.refusal is not None or not self._runs:
             return False

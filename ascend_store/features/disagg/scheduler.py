@@ -5,9 +5,10 @@ The prefill engine makes a `PrefillTransfer`, whose `TransferParams` travel with
 decode engine makes a `DecodeWait` from them.
 
 One API call can be many requests: one for each prompt of a list, times one for each of `n` samples.
-Its response leaves when the last of them has finished, and has room for only one `TransferParams`.
-So the prefill engine holds the pages of a `PromptBatch` together, and a decode request that is
-given the params of another prompt works out for itself which pages will come.
+These requests form a `PromptBatch`. The call's response is sent only when the last of them has
+finished, so the prefill engine holds the pages of all of them until then. The response has room for
+only one prompt's `TransferParams`, so the decode requests for the other prompts work out for
+themselves which pages will come.
 """
 
 import logging
@@ -101,10 +102,12 @@ class DisaggScheduler:
         return batch
 
     def renew_batches(self) -> None:
-        """Renew the holds of finished requests while the rest of their batch is still running.
+        """For each API call that still has running requests, renew the holds on the pages of its
+        finished requests, because no decode engine can read them before the call has responded. The
+        engine calls this in every step, but it acts only four times per `timeout_s`.
 
-        The engine calls this in every step. A batch is remembered for as long as its pages are
-        held, since its first request can finish before its second arrives.
+        A call with no running request is forgotten only after `timeout_s`, when its holds expire,
+        because its first request can finish before its second arrives.
         """
         if (now := self.clock()) < self._next_renewal:
             return
@@ -116,12 +119,15 @@ class DisaggScheduler:
                 del self._batches[call_id]
 
     def renew(self, batch: PromptBatch) -> None:
-        """Restart the TTL of the holds of the batch's finished requests."""
+        """Restart the TTL of the holds on the pages of one API call's finished requests."""
         for name in batch.held:
             self.pool.renew_hold(hold_name(name, batch.id), self.timeout_s)
 
     def add_reader(self, call_id: str, hold: str) -> None:
-        """Count one more request of this API call that will read the hold's pages."""
+        """Record that one more request of this API call is waiting to read the pages of the hold
+        named `hold`. The hold is released when `remove_reader` has been called for each such
+        request.
+        """
         self._num_readers[call_id, hold] += 1
 
     def remove_reader(self, call_id: str, hold: str) -> None:
@@ -134,10 +140,12 @@ class DisaggScheduler:
             self.pool.release_hold(hold)
 
     def is_backing_off(self, sender: str) -> bool:
-        """Return whether requests should currently not wait for this prefill engine's pages.
+        """Return whether requests should skip waiting for pages from the prefill engine `sender`,
+        because recent waits for its pages have timed out.
 
-        Two engines can only find out that they share no node and no backend by timing out. After
-        n timeouts in a row, waits are skipped for (2^(n-1) - 1) * `timeout_s`.
+        After n timeouts in a row, waits are skipped for (2^(n-1) - 1) * `timeout_s`. This backoff
+        is needed because timeouts are the only sign that two engines share no node and no backend,
+        so that the pages can never arrive.
         """
         number, last_at = self._timeouts.get(sender, _Timeouts())
         return number > 0 and self.clock() < last_at + (2 ** (number - 1) - 1) * self.timeout_s

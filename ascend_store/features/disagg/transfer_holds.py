@@ -28,11 +28,12 @@ class _Hold(Retention):
 
 
 class TransferHolds(HoldPolicy):
-    """Ensures that held pages are accepted, stay in memory, and are written to the backend first.
+    """Manages the node's holds for P/D transfers. It ensures that held pages are accepted when they
+    are saved, stay in memory, and are written to the backend before other pages.
 
     vLLM holds ordinary pages, which become evictable again when their last hold ends. SGLang holds
-    pages *in transit*, which are deleted when their last hold ends. A hold on pages in transit also
-    ends when its client disconnects.
+    pages *in transit*, which exist only for the transfer and are deleted when their last hold ends.
+    A hold on pages in transit also ends when its client disconnects.
     """
 
     def __init__(
@@ -72,7 +73,10 @@ class TransferHolds(HoldPolicy):
         return len(self._holds)
 
     def create(self, client: object, request: wire.CreateHold, send: Send) -> None:
-        """Hold pages until they are released or the TTL runs out. They need not be saved yet."""
+        """Create a hold, which exempts the requested pages from eviction until it is released or
+        its TTL runs out. The pages need not have been saved yet. If the node has no room for
+        another hold, reply with the error `POOL_FULL`.
+        """
         wire.check(request)
         hold = _Hold(
             id=str(next(self._ids)),
@@ -157,9 +161,9 @@ class TransferHolds(HoldPolicy):
                         self._end(hold)
 
     def _find(self, name: str) -> list[_Hold]:
-        """Return the holds with this name. A name without `HOLDER_MARK` identifies only the pages
-        and not who holds them, and then selects the holds that have the same full name as the
-        oldest hold on those pages.
+        """Return the holds with this name. A full name has two parts, separated by `HOLDER_MARK`:
+        the first identifies the pages, and the second the API call that holds them. If `name` has
+        only the first part, return the holds of the call that has the oldest hold on those pages.
         """
         holds = self._by_name.get(_without_holder(name), [])
         if holds and HOLDER_MARK not in name:
@@ -168,10 +172,11 @@ class TransferHolds(HoldPolicy):
 
     def _send_outcome(self, hold: _Hold, error: Reason | None) -> None:
         """Send the hold's client a `HoldDelivered`, which reports that the pages have reached the
-        backend, or the `error` that prevented it. Only a hold on pages that exist just for the
-        transfer gets this reply.
+        backend, or the `error` that prevented it.
 
-        An engine that holds ordinary pages does not wait for the outcome, and may not be reading.
+        It is sent only if the pages exist just for the transfer, as SGLang's do. An engine that
+        holds ordinary pages does not wait for the outcome, and may not be reading from its
+        connection.
         """
         if hold.is_in_transit:
             hold.send(wire.HoldDelivered(name=hold.request.name, error=error))

@@ -92,7 +92,7 @@ class Fleet:
         self._echo = asyncio.Event()
         self._status: dict[str, object] = {}
         self._outage = "it is not connected yet"
-        """Why Redis cannot be reached, or an empty string."""
+        """Why the fleet's Redis cannot be reached, or an empty string while it can be."""
         self._is_current = False
         self._has_disk, self._renewed_at = settings.disk is not None, -inf
         self._report_state("connecting")
@@ -169,7 +169,10 @@ class Fleet:
         deadline: float,
         by_node: dict[str, HandlerReply],
     ) -> None:
-        """Publish a call, and add each reply to `by_node` until every live node has replied."""
+        """Send an admin call through Redis to the nodes named in `nodes`, or to all other nodes if
+        it is empty. Add each reply to `by_node` under its sender's name, and return when every live
+        node has replied.
+        """
         awaited = {name for name in nodes or self.names() if not self._silence_s(name)}
         if not (awaited := awaited - {self.name}):
             return
@@ -206,7 +209,9 @@ class Fleet:
     # The subscription: heartbeats, and calls from other nodes
 
     async def _run(self) -> None:
-        """Stay subscribed and send heartbeats, reconnecting after any error."""
+        """Run this node's connection to the fleet's Redis until cancelled: listen for other nodes'
+        messages, send heartbeats, and reconnect after any error.
+        """
         while True:
             try:
                 async with self._client.pubsub() as subscription:
@@ -245,7 +250,10 @@ class Fleet:
             await asyncio.sleep(_HEARTBEAT_S)
 
     async def _renew_membership(self) -> None:
-        """Renew the rule that makes an invalidation wait for this node."""
+        """Create or renew this node's membership of the fleet, which is the rule that makes an
+        invalidation wait for this node. Do nothing if no renewal is due, or if the node has removed
+        that rule itself.
+        """
         rules, name = self._node_client.rules, member_rule_name(self.name)
         has_left = self._renewed_at > -inf and rules.removed_by(name) == self.name
         is_due = not self._has_disk and time.monotonic() > self._renewed_at + RENEW_S
@@ -288,7 +296,10 @@ class Fleet:
                 await self._publish(request.sender, _Reply(request.id, self.name, answer))
 
     async def _apply_rules(self, change: pb.Outcome) -> HandlerReply | None:
-        """Apply another node's rules to this node. Return None if this node does not respond."""
+        """Merge the rules that another node has sent into this node's rules, and have the local
+        node process apply them. Return an empty reply on success, a reply with the error on
+        failure, or None if that process does not respond.
+        """
         adopt(self._node_client.rules, list(change.rules))
         try:
             return HandlerReply() if (await self._own.replicate(())).nodes else None

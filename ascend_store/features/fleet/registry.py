@@ -1,4 +1,6 @@
-"""Stores the fleet's nodes and rules in Redis. The nodes restore whatever Redis loses."""
+"""Stores the fleet's list of nodes and its rules in Redis. Each node has its own copy, so if Redis
+loses its data, the nodes write it back.
+"""
 
 import hashlib
 import logging
@@ -20,7 +22,7 @@ logger = logging.getLogger(__name__)
 
 TIMEOUT_S = 3.0
 _FORGET_NODE_S = 900.0
-"""A node that has sent no heartbeat for this long is removed from the list."""
+"""A node that has sent no heartbeat for this long is removed from the fleet's list of nodes."""
 _SETTLE_S = 3.0
 _PREFIX = "as1-fleet"
 _NODES, _RULES = f"{_PREFIX}-nodes", f"{_PREFIX}-rules"
@@ -69,7 +71,10 @@ class FleetRegistry:
 
     @property
     def is_settled(self) -> bool:
-        """Whether all nodes have had time to refill a Redis that restarted empty."""
+        """Whether the fleet's data in Redis is old enough to be taken as complete. This is False
+        for `_SETTLE_S` after Redis has started empty, while the nodes write their entries and rules
+        back.
+        """
         return self.now() > self._created_at + _SETTLE_S
 
     def now(self) -> float:
@@ -100,7 +105,9 @@ class FleetRegistry:
         return bool(is_new)
 
     async def list_nodes(self) -> None:
-        """Refresh `seen_at` from Redis, and remove the nodes that have long been silent."""
+        """Read the fleet's nodes and the times of their last heartbeats from Redis into `seen_at`.
+        First remove from Redis the nodes that have sent no heartbeat for `_FORGET_NODE_S`.
+        """
         batch = self._client.pipeline(transaction=False)
         batch.zremrangebyscore(_NODES, 0, self.now() - _FORGET_NODE_S)
         _, listed = await batch.zrange(_NODES, 0, -1, withscores=True).execute()
@@ -112,9 +119,11 @@ class FleetRegistry:
         await self._client.zrem(_NODES, self._name)
 
     async def exchange_rules(self) -> None:
-        """Merge Redis's rules into ours, and write ours back.
+        """Sync the rules in both directions: merge those in Redis into this node's, write to Redis
+        those that it lacks, and delete from it those that are superseded or have expired.
 
-        Each version of a rule has its own field, so an old version never overwrites a newer one.
+        Each version of a rule has its own field in the Redis hash, so a node that writes an old
+        version never overwrites a newer one.
         """
         version, fields = (
             await self._client.pipeline().hget(_RULES, _VERSION).hkeys(_RULES).execute()

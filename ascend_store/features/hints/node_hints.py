@@ -1,4 +1,6 @@
-"""The node's side of request hints: keeps, their release, and the end of a conversation."""
+"""The node's side of request hints. It keeps a request's pages for a time, releases such keeps, and
+has the pages of a finished conversation evicted first.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -46,21 +48,27 @@ class NodeHints(BackgroundTask):
                 self._keeps.release(keep, lazily=True)
 
     def on_failure(self) -> None:
-        """Release every keep, since nothing would make them expire while the feature is off."""
+        """Release every keep when an error has turned off the hints feature, because nothing would
+        make the keeps expire while it is off.
+        """
         for keep in self._keeps:
             self._keeps.release(keep)
 
     def on_hint_update(self, client: object, update: wire.HintUpdate, send: Send) -> None:
-        """Carry out a request's hint. While the feature is off, count the hint as refused."""
+        """Handle an engine's message with a request's hint, by passing it to `apply`. If an error
+        has turned off the hints feature, count the hint as refused instead.
+        """
         message, guard = update.message, self._memory.plugins.guards["hints"]
         guard.call_for_client(self.apply, message)
         if message.has_ended and not guard.is_on:
             self._memory.counts[REFUSED + HintRefusal.NO_NODE] += message.hint.num_for_node
 
     def apply(self, message: HintMessage) -> None:
-        """Carry out a hint. An engine sends it twice: when it admits the request, and at its end.
+        """Carry out a request's hint: release earlier keeps, keep the request's pages, or have the
+        pages of its finished conversation evicted first.
 
-        Only the second message is counted in the metrics.
+        An engine sends each hint twice, when it admits the request and when the request ends. So
+        that it counts once, only the second message is counted in the metrics.
         """
         hint, counts = message.hint, self._memory.counts
         if not 0 < message.keys_per_page <= wire.MAX_KEYS:
@@ -83,7 +91,10 @@ class NodeHints(BackgroundTask):
             counts[HONOURED + HintKind.LAST_TURN] += 1
 
     def _put_keep(self, message: HintMessage, name: str, ttl_s: float) -> HintRefusal | None:
-        """Retain the request's pages for `ttl_s`, or return the reason for refusing to."""
+        """Create a keep called `name`, which retains the request's pages for `ttl_s`, and release
+        the keeps that it makes redundant. Return the reason if the keep is refused, and otherwise
+        None.
+        """
         if not self._max_keep_s:
             return HintRefusal.NOT_ALLOWED
         keys = b"".join(keys for keys, _ in message.pages)
@@ -115,10 +126,10 @@ class NodeHints(BackgroundTask):
         return None
 
     def _superseded_by(self, keep: _Keep, message: HintMessage) -> list[_Keep]:
-        """Return the keeps that a new keep makes redundant.
+        """Return the existing keeps that the new `keep` makes redundant.
 
-        These are the keep from the same request's admission, and the keeps of the conversation's
-        earlier turns that have the same name and would expire no later.
+        These are the keep that the same request made when it was admitted, and the keeps of the
+        conversation's earlier turns that have the same name and would expire no later.
         """
         chain = set(np.frombuffer(unpack(message.prefix), f"V{KEY_BYTES}").tolist())
 

@@ -1,4 +1,6 @@
-"""The engine's half of request hints: parses them, and sends the node the pages they name."""
+"""The engine's side of request hints. It parses a request's hint, and sends it to the node with the
+keys of the pages that it applies to.
+"""
 
 import logging
 import os
@@ -49,8 +51,9 @@ class HintParser:
         """Parse the hint actions of one request that are meant for the pool. Return them combined
         into one `Hint`, or None if they ask for nothing.
 
-        `other_fields` is everything else that the client has sent. It is only searched for an
-        opt-out from storing. Such an opt-out also applies if it is in an action that is refused.
+        `other_fields` is everything else that the client has sent. It is searched only for an
+        instruction not to store the request's pages. That instruction is honoured even if it is
+        part of an action that is refused.
         """
         own = [{KEY: payload} for kind, _, payload in actions if kind == KEY]
         hint = Hint(stores=not forbids_storing([*own, other_fields]))
@@ -87,7 +90,10 @@ class HintParser:
         return hint._replace(is_last_turn=hint.is_last_turn or last_turn is True)
 
     def _read_lease_action(self, hint: Hint, kind: str, payload: dict[object, object]) -> Hint:
-        """Add one of vLLM's own actions, `cpu.retain` or `cpu.release`, to the hint."""
+        """Return `hint` with one of vLLM's own hint actions added: `cpu.retain` adds a keep that is
+        named after the action's `lease_id`, and `cpu.release` releases the keep with that name. A
+        malformed action is refused, and leaves the hint unchanged.
+        """
         name, seconds = payload.get("lease_id"), payload.get("ttl_s")
         if not isinstance(name, str) or not 0 < len(name) <= _MAX_NAME_CHARS:
             self._refuse(f"lease_id must be text of 1 to {_MAX_NAME_CHARS} characters", name)
@@ -169,7 +175,9 @@ class HintPlugin(SchedulerPlugin):
 
 
 class HintedRequest:
-    """Builds the messages for a request whose hint the node must carry out."""
+    """One request whose hint the node must carry out, such as a keep. It builds the messages that
+    tell the node the hint and the keys of the request's pages.
+    """
 
     def __init__(
         self,
@@ -229,7 +237,9 @@ class HintedRequest:
 
 
 def _parse_ttl(value: object) -> float | None:
-    """Return a number or a duration such as "10m" in seconds, or None if it is not valid."""
+    """Convert a hint's TTL to seconds, or return None if it is not valid. It may be a positive
+    number of seconds, which is capped at a year, or a duration such as "10m".
+    """
     if isinstance(value, int | float) and not isinstance(value, bool):
         return float(min(value, _YEAR_S)) if value > 0 else None
     try:

@@ -25,7 +25,8 @@ class SharedPrefixTable(NodeObserver):
     The first prompt that continues from the end of an earlier prompt is that conversation's next
     turn. Any other overlap with an earlier prompt is a fork, and all keys up to a fork are shared.
 
-    The table is lossy, so each prompt that forks renews the mark.
+    The table has a fixed size and may lose a mark, so every prompt that diverges at a fork marks
+    that fork again.
     """
 
     def __init__(self) -> None:

@@ -68,7 +68,8 @@ class PageEventLog(NodeObserver):
     def after(self, sequence: int, limit: int) -> list[PageEvent]:
         """Return up to `limit` events whose numbers are above `sequence`, oldest first.
 
-        If the ring has overwritten some of them, the result starts at the oldest that is left.
+        The log has a fixed size. If it has already dropped some of those events, the result starts
+        at the oldest that is left.
         """
         first = max(sequence, self.sequence - self._size)
         return list(map(self._event, range(first, min(first + limit, self.sequence))))

@@ -45,9 +45,9 @@ class EvictionNotifier(NodeObserver, BackgroundTask):
         subscribers: Subscribers,
         guard: FeatureGuard,
     ) -> None:
-        """Create the notifier. It handles the disk's replies through `guard`, so that an exception
-        there turns off this feature and does not end the node. The node guards its other methods
-        itself.
+        """Create the notifier. `guard` catches an exception and turns off this feature, so that the
+        exception does not end the node. The notifier needs it only for its callbacks on the disk's
+        replies, because the node already calls the notifier's other methods through a guard.
         """
         self._memory, self._subscribers, self._guard = memory, subscribers, guard
         self._disk = next((each for each in tier_clients if each.tier is Tier.DISK), None)

@@ -24,7 +24,10 @@ def handlers(events: PageEventLog) -> dict[str, Handler]:
 def _watch_events(
     events: PageEventLog, request: pb.WatchEventsRequest, _: HandlerCall
 ) -> Task[pb.WatchEventsResponse]:
-    """Return the events after the caller's position, waiting briefly if there are none yet."""
+    """Handle the WatchEvents RPC: return the events of stored and removed pages whose numbers are
+    above `request.after_sequence`, waiting briefly if there are none yet. If that field is not set,
+    return only the latest event's number, from which the caller can start.
+    """
     after = request.after_sequence
     response = pb.WatchEventsResponse(stream_id=events.stream_id, sequence=events.sequence)
     if not request.HasField("after_sequence"):

@@ -48,9 +48,12 @@ class KVEventTracker(SchedulerPlugin):
     pages, but routers track the engine's blocks, so each page is reported as the blocks that it
     covers.
 
-    Pages overlap, so each block has a refcount, and is announced and withdrawn once. A lookup's
-    result or a job's outcome can reach the scheduler after the notice that its page was removed.
-    So results and outcomes carry their start time, and are ignored for a page removed after it.
+    Several pages can cover the same block, so each block has a refcount. It is reported as stored
+    with its first page, and as removed with its last.
+
+    The result of a lookup, load or save can reach the scheduler after the node's notice that one of
+    its pages was removed. So each result comes with the time at which the operation began, and is
+    ignored for a page that was removed after that time.
     """
 
     tracks_pages = True
@@ -70,8 +73,9 @@ class KVEventTracker(SchedulerPlugin):
         self._refcounts: list[Counter[bytes]] = [Counter() for _ in spec.groups]
         self._removed_at: OrderedDict[bytes, float] = OrderedDict()
         self._forgotten_at = -inf
-        """The time up to which the tracker has forgotten which pages were removed. The result of a
-        lookup or a copy that began earlier is ignored, since its pages may have been removed since.
+        """The time before which the tracker no longer remembers which pages were removed. The
+        result of a lookup, load or save that began earlier is ignored, because its pages may be
+        gone.
         """
         self._changes: list[BlocksStored | BlocksRemoved] = []
 
@@ -118,7 +122,9 @@ class KVEventTracker(SchedulerPlugin):
         started_at: float,
         runs: Sequence[PageCopy],
     ) -> None:
-        """Announce the pages that every rank has saved or loaded."""
+        """Emit `BlocksStored` events for the pages in `runs`, which every rank has finished saving
+        or loading. `started_at` is when that copy began.
+        """
         page, step = self._spec.page_tokens, self._spec.alignment
         for run in runs:
             # A streaming session can replace the tokens that it had when the job began.

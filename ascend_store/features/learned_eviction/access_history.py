@@ -47,11 +47,11 @@ _PERIODIC_MIN_SCORES = np.where(
     -np.inf,
 )
 """A lower bound on the log score of a *periodic* prompt: one that is sent again and again
-unchanged. The row is the age band of the gap between its last two lookups, and the column is the
-age band of the time since the last one.
+unchanged. Ages are grouped into ranges called bands. The row is the band of the gap between the
+prompt's last two lookups, and the column is the band of the time since the last one.
 
 Such a prompt is assumed to return within three times its last gap, even if the predictor has not
-learned that yet. Until then its score is at least 1 / (gap + age).
+learned that yet. So until it reaches that age, its score is at least 1 / (gap + age).
 """
 
 
@@ -204,7 +204,9 @@ class AccessHistory:
         return runs[::-1]
 
     def extend(self, run: int, keys: Keys) -> None:
-        """Append to a run the pages that its request has generated."""
+        """Add a request's generated pages, which have these keys, to the size of the request's
+        `run`, and record the last of them as the request's last page.
+        """
         self._size[run & RING_MASK] += len(keys)
         self._unclaimed[run & RING_MASK] += len(keys)
         self._end_keys[run & RING_MASK, 1] = keys[-1, 0]

@@ -21,11 +21,11 @@ _SAMPLE_SIZE = 1024
 _SHORTLIST_SIZE = 32
 _MAX_STALENESS = 16
 _MAX_AWAITED = 32
-"""When a save needs room, eviction passes over at most this many pages on the ground that an engine
-is about to load them.
+"""The most pages that eviction spares, in one search for room, because an engine is about to load
+them.
 
-There is a limit because eviction passes over the same pages again for each page that is saved, and
-a client could look up every page in the pool.
+There is a limit because eviction has to step over the same pages again for each page that is saved,
+and a client could look up every page in the pool.
 """
 _NUM_SWEEPS = 8
 
@@ -82,9 +82,9 @@ class PrefixForest:
             column(max_pages + 1, np.int32).data for _ in range(4)
         )
         self.serial = column(max_pages + 1, np.int64).data
-        """For each page's row, a number that increases with every page that is added. If a page's
-        parent row has a higher number than the page, the parent was removed and its row holds
-        another page.
+        """For each page's row, the page's position in the order in which pages were added. This
+        detects a stale link to a parent: if the parent's row has a higher number than the page, the
+        parent was removed and its row was reused for another page.
         """
         self.num_pages_ever = self.num_tenants_ever = 0
 
@@ -133,8 +133,8 @@ class LeafEvictor:
             self._leaves.append(row)
 
     def use(self, rows: Rows) -> None:
-        """Ignore a use of these pages. `LearnedPolicy.on_lookup` has already renewed their
-        scores.
+        """Do nothing when these pages are used, because `LearnedPolicy.on_lookup` has already
+        updated their scores.
         """
 
     def remove(self, row: int) -> None:
@@ -236,11 +236,13 @@ class LeafEvictor:
                         num_walked[row] += 1
 
     def _last_resorts(self, skipped: dict[int, None], awaited: list[int]) -> Iterator[int]:
-        """Yield the rows of the pages to evict when no ordinary leaf is left.
+        """Yield the rows of the pages to evict as a last resort, when no other leaf of the prefix
+        tree can be evicted.
 
-        These are the leaves in `awaited`, which an engine is about to load, and then inner pages of
-        the prefix tree whose children the caller has all been offered but has kept. `skipped` has
-        the rows of all leaves that were passed over or kept.
+        These are the leaves in `awaited`, which an engine is about to load, and pages that still
+        have children. Such a page is yielded only if all of its remaining children were offered for
+        eviction and the caller did not evict them. `skipped` has the rows of all leaves that were
+        passed over or that the caller did not evict.
         """
         forest, unyielded = self._forest, set(awaited)
         num_kept: Counter[int] = Counter()
@@ -278,7 +280,9 @@ class LeafEvictor:
         return score
 
     def _parent(self, row: int) -> int:
-        """Return the row of a page's parent, or `NONE` if the parent has left this evictor."""
+        """Return the row of the page before this one in its prompt, or `NONE` if that page is no
+        longer one of this tenant's evictable pages.
+        """
         forest, parent = self._forest, self._forest.parent[row]
         is_valid = (
             forest.tenant[parent] == self._tenant and forest.serial[parent] < forest.serial[row]

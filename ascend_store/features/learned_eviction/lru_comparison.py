@@ -33,8 +33,8 @@ _TOLERANCE = 0.003
 back to LRU entirely. A smaller deficit blends the two.
 """
 _MAX_CREDIT = 0.02
-"""The policy's lead over LRU in hit ratio is counted only up to this value, so that old gains
-cannot hide new losses.
+"""The largest lead in hit ratio over LRU that the learned policy is credited with. The lead is
+capped so that past gains cannot hide that the policy has begun to hit less than LRU.
 """
 _MIN_WINDOW_LOOKUPS = 512
 _WINDOW_HORIZONS = 4
@@ -48,14 +48,17 @@ class LruComparison:
     """Simulates an LRU cache of the node's size on the same lookups, to find out whether the
     learned policy hits more than LRU would. All sizes are in pages.
 
-    LRU holds the latest runs that fill the memory, minus the pages that later requests have moved
-    to newer runs. So the simulation needs only the number of the oldest such run, and no table of
-    keys.
+    Each lookup moves its pages into new runs, which are numbered in order of creation. An LRU cache
+    therefore holds the newest runs that fit in the memory, each without the pages that have since
+    moved to newer runs. So the simulation needs only the runs' sizes and the number of the oldest
+    run that fits, and no table of keys.
     """
 
     def __init__(self, history: AccessHistory) -> None:
         self.trust = _MIN_TRUST
-        """The weight of the learned scores, up to 1. The rest goes to LRU's scores."""
+        """The weight, up to 1, of the learned score in a page's eviction score. The score that LRU
+        would give the page has the weight 1 - `trust`.
+        """
         self.capacity = 0.0
         """The size of the simulated LRU cache: the evictable pages that the memory holds."""
         self.has_lost_page: NDArray[np.bool_] = column(NUM_RUNS, np.bool_)

@@ -50,8 +50,8 @@ engine is about to load them. An engine that has not loaded within 1 s repeats i
 """
 _SAVE_DECAY = 31 / 32
 _DEFAULT_CHECKPOINT_PAGES = 16.0
-"""The size of a checkpoint, in pages, that the policy assumes if it has no page to compare with, as
-for a model without full-attention layers.
+"""The size of a checkpoint, in full-attention pages, that the policy assumes when it cannot compute
+that ratio, for example because the model has no full-attention layers.
 """
 
 
@@ -69,9 +69,9 @@ class LearnedPolicy(EvictionPolicy):
         self.version = 0
         """A counter that increases whenever the scores change."""
         self.takes_orphans = False
-        """Whether the save in progress may store pages whose parent is not in the pool. It may if
-        the request's lookup began at these pages, since a similar lookup can then hit them without
-        the parent.
+        """Whether the save in progress may store *orphans*: pages whose preceding page is not in
+        the pool. It may if the request's lookup began at these pages, because a later lookup that
+        also begins there can hit them without the preceding page.
         """
         self.runs: Runs = column(index.max_pages + 1, np.int64)
         """For each page's row in the page index, the number of the run that the page belongs to.
@@ -239,8 +239,9 @@ class LearnedPolicy(EvictionPolicy):
     def demote(self, policy: TenantEvictor, rows: Rows) -> None:
         """Give the pages in `rows` the lowest score, so that they are evicted first.
 
-        `on_conversation_ended` alone is not enough. It lowers the scores of whole runs, and leaves
-        a run alone if it also holds pages of a shared system prompt.
+        This is needed when a conversation ends, in addition to `on_conversation_ended`, because
+        that method lowers only the scores of whole runs, and skips a run that also has pages of a
+        shared system prompt.
         """
         self.runs[rows] = -NUM_RUNS  # A run this old has the lowest score.
 
@@ -271,10 +272,11 @@ class LearnedPolicy(EvictionPolicy):
             self._num_declined += 1
 
     def is_awaited(self, row: int) -> bool:
-        """Return whether a recent lookup hit this page and its engine has yet to load it.
+        """Return whether a recent lookup hit this page and its engine has yet to load it, so that
+        eviction should spare it.
 
-        The result is False while the policy has fallen back to LRU, which evicts such a page last
-        anyway.
+        The result is always False while the policy has fallen back to LRU, because LRU evicts a
+        page that was just looked up last anyway.
         """
         until: float = self._awaited_until.item(row)
         return until > 0 and not self.lru_comparison.is_lru and until > self.clock()

@@ -34,11 +34,11 @@ Each input's effect is a weighted sum of these, so that neighbouring bands share
 _BAND_OFFSET = np.vstack(
     [NUM_AGE_BANDS + _BANDS - _BANDS[:, None], np.zeros(NUM_AGE_BANDS, np.int64)]
 )
-"""Selects the weight that models a return after about the same gap as before.
+"""A table of indices into the weights with which the model learns that a prompt tends to be reused
+after about the same gap as before. Gaps and ages are grouped into ranges called bands.
 
-If an earlier gap between uses fell into age band g, the weight for a reuse in age band b depends
-only on b - g. The element [g, b] is that weight's index. The row `NO_BAND`, for an unknown gap, is
-all 0.
+If an earlier gap between uses fell into band g, the weight for a reuse in band b depends only on b
+- g. The element [g, b] is that weight's index. The row `NO_BAND`, for an unknown gap, is all 0.
 """
 
 _NUM_HIDDEN = 16

@@ -7,7 +7,9 @@ NUM_FEATURES = 21
 
 
 class Turn(NamedTuple):
-    """One request, seen as a turn of a conversation. Lengths are in pages."""
+    """Describes one request as a turn of a conversation, with the numbers from which the eviction
+    policy predicts whether its pages will be reused. Lengths are in pages.
+    """
 
     length: float = 0
     shared: int = 0
@@ -19,9 +21,13 @@ class Turn(NamedTuple):
     number: int = 0
     """The number of earlier turns in the conversation."""
     repeats: int = 0
-    """How often the same prompt was looked up again, as by a queued request or a second engine."""
+    """How many times this turn's identical prompt was looked up again, for example while the
+    request waited in the engine's queue, or by a second engine.
+    """
     mean_log_gap: float = 0
-    """A moving average of log2 of the gaps between the conversation's turns."""
+    """A moving average of log2 of the gaps between the conversation's turns. A gap is the number of
+    lookups that the node answered from one turn to the next.
+    """
 
     def is_continued_by(self, num_known: int) -> bool:
         """Return whether a new request that repeats the first `num_known` pages of this turn is the
@@ -33,9 +39,11 @@ class Turn(NamedTuple):
         return num_known > self.shared and 2 * num_known >= int(self.length) + self.shared
 
     def next_turn(self, length: float, shared: int, num_known: int, gap: int) -> "Turn":
-        """Return the turn of a request that continues this one, `gap` lookups later.
+        """Return the `Turn` for the conversation's next request, which arrives `gap` lookups after
+        this one. Its prompt has `length` pages. Earlier requests have used the first `num_known` of
+        them, and other conversations the first `shared`.
 
-        An identical prompt counts as a repeat of this turn, and not as a new turn.
+        If the prompt is identical to this turn's, return this turn with `repeats` increased.
         """
         if length == self.length and num_known == int(length):
             return self._replace(repeats=self.repeats + 1)

@@ -74,7 +74,9 @@ class _AlternativeKeys(NamedTuple):
 
 
 class _Neighbors(NamedTuple):
-    """The earlier epochs, other layouts and near misses that may have a lookup's tokens."""
+    """The other places where a lookup's missed tokens may have been stored under different keys:
+    earlier epochs, other layouts and similar namespaces.
+    """
 
     alternatives: Sequence[_AlternativeKeys] = ()
     unverified: Sequence[NearMiss] = ()
@@ -93,7 +95,9 @@ class _Neighbors(NamedTuple):
 
 
 class MissClassification(NamedTuple):
-    """What the node knew, at the time of a lookup, about its absent pages and checkpoints."""
+    """The causes of one lookup's absent pages and checkpoints, as far as the node knew them at the
+    time of that lookup.
+    """
 
     pages: CauseSpans = ()
     checkpoints: CauseSpans = ()
@@ -254,7 +258,10 @@ class MissClassifier(NodeObserver):
     def _find_neighbors(
         self, info: NamespaceInfo, lookup: wire.LookupRequest, found: wire.LookupResult
     ) -> _Neighbors:
-        """Collect the earlier epochs, other layouts and near misses to search for this lookup."""
+        """Return the other places where this lookup's tokens may have been stored under different
+        keys: earlier epochs, other layouts and similar namespaces. The classifier searches them to
+        explain a miss.
+        """
 
         def salts(namespace: NamespaceInfo, compat_key: LayoutCompatKey, epoch: int) -> Keys:
             scope = KeyScope(namespace, digest(compat_key), lookup.adapter, epoch)
@@ -300,7 +307,10 @@ class MissClassifier(NodeObserver):
         return _Neighbors(alternatives, unverified, frozenset(other_layouts), searched_all)
 
     def on_epoch_changed(self, namespace: str) -> None:
-        """Remember the namespace's latest epochs, so that misses can be traced to invalidations."""
+        """Add a namespace's new epoch to the list of its latest ones after an invalidation. A miss
+        on tokens that were stored in one of the earlier epochs can then be blamed on the
+        invalidation.
+        """
         epochs, epoch = self._epochs.setdefault(namespace, [0]), self._rules.epoch(namespace)
         if epoch > epochs[-1]:
             epochs[:] = [*epochs[-_MAX_ALTERNATIVES:], epoch]

@@ -12,7 +12,9 @@ from ascend_store.node.plugins import NodeObserver
 from ascend_store.node.tag_table import TagTable
 
 REASONS = (Reason.NOT_STORED, *(each for each in Reason if each is not Reason.NOT_STORED))
-"""The reason for each code that `EvictionReasonTable.of` returns."""
+"""All reasons, in the order of the integer codes that `EvictionReasonTable.of` returns. Code 0 is
+`NOT_STORED`, which means that no loss is recorded.
+"""
 _CODES = {reason: code for code, reason in enumerate(REASONS)}
 _VAGUE_CODES = [_CODES[Reason.NOT_STORED], _CODES[Reason.EVICTED]]
 """The codes of `NOT_STORED` and `EVICTED`. If the table has one of these for a page, a later and
@@ -30,7 +32,9 @@ class EvictionReasonTable:
         self._times: NDArray[np.uint32] = column(size, np.uint32)
 
     def note(self, keys: Keys, reason: Reason, now: float) -> None:
-        """Record that these pages were lost at Unix time `now`. `NOT_STORED` clears the reason."""
+        """Record that the pages with these keys were lost for `reason` at Unix time `now`. Passing
+        `NOT_STORED` erases the reason that was recorded for them.
+        """
         slots, tags = self._tags.locate(keys)
         self._tags.entries[slots] = tags
         self._codes[slots], self._times[slots] = _CODES[reason], now

@@ -25,9 +25,11 @@ from ascend_store.protocol.request_stats import RequestStats
 from ascend_store.v1 import admin_pb2 as pb
 
 _REPORT_WAIT_S = 2.0
-"""How long Explain waits for an engine's report on a request.
+"""How long the Explain RPC waits for an engine to report the hits and misses of the request that is
+to be explained.
 
-A busy engine reports once a second, so a client may get its reply before the node gets the report.
+A busy engine reports only once a second, so a client may get the engine's response, and ask for an
+explanation, before the node has the report.
 """
 _MAX_EXPLANATIONS = 64
 _RECORDS_PER_SLICE = 50
@@ -104,10 +106,11 @@ def _summarize(
 def _list_requests(
     context: HandlerContext, log: RequestLog, request: pb.ListRequestsRequest, _: HandlerCall
 ) -> Task[pb.ListRequestsResponse]:
-    """Return one page of the requests that engines have reported, newest first.
+    """Handle the ListRequests RPC: return up to `page_size` of the requests that engines have
+    reported, newest first.
 
-    Between the admin process and the node, `page_token` is the latest arrival time to list, in
-    nanoseconds.
+    The admin process sets `page_token` to an arrival time in Unix nanoseconds, and requests that
+    arrived later are left out.
     """
     latest_ns = int(request.page_token or 1 << 63)
     records = (
@@ -126,7 +129,10 @@ def _list_requests(
 def _find_request(
     context: HandlerContext, log: RequestLog, prompt: pb.Prompt, _: HandlerCall
 ) -> list[HashedPrompt]:
-    """Return the hashed prompt of the latest request with this id, in up to four namespaces."""
+    """Return the block hashes of the logged request whose id is `prompt.request_id`, so that its
+    prompt can be looked up again. The list has the latest such request in each of up to four
+    namespaces, and is empty if the log has none.
+    """
     by_namespace = {}
     for record in log.find(prompt.request_id):
         if record.keys and len(record.salt) == KEY_BYTES:
@@ -178,7 +184,9 @@ def _find_holders(
 
 
 def _in_memory_at(context: HandlerContext, keys: bytes, tiers: bytes, unix_time: float) -> bytes:
-    """Return one byte per key: 1 if the page is in memory and was stored by `unix_time`, or 0."""
+    """Return one byte for each key: 1 if its page is in memory now and was stored no later than
+    `unix_time`, and otherwise 0. `tiers` has one byte for each key: the tier that has its page.
+    """
     memory = context.memory
     was_there: NDArray[np.bool_] = np.frombuffer(tiers.translate(_IS_MEMORY_TIER), np.bool_).copy()
     positions = np.flatnonzero(was_there)

@@ -7,7 +7,9 @@ from ascend_store.v1 import admin_pb2 as pb
 
 
 def near_miss_message(near_miss: NearMiss) -> pb.NearMiss:
-    """Return a similar namespace as the API reports it."""
+    """Convert a `NearMiss`, which names a similar namespace and the settings in which it differs,
+    to the admin API's protobuf message.
+    """
     differences = [pb.Difference(**each._asdict()) for each in near_miss.differences]
     return pb.NearMiss(namespace=near_miss.namespace, differences=differences)
 

@@ -22,7 +22,9 @@ class MissCounts:
     num_tokens: int = 0
     num_requests: int = 0
     latest: tuple[str, MissCause] | None = None
-    """The id of the latest such request and the cause of its miss, to show as an example."""
+    """The id of the latest request that missed for this reason and the cause of its miss, to show
+    as an example. It is None if no such request is known.
+    """
 
 
 CountsByReason = dict[Reason | None, MissCounts]
@@ -51,9 +53,11 @@ class MissStats:
             _merge_into(ring[-1][1], counts_by_reason)
 
     def since(self, seconds: float) -> CountsByReason:
-        """Return the totals of the last `seconds`, which must be at most `MAX_SINCE_S`.
+        """Return the hits and the misses by reason over the last `seconds`, which must be at most
+        `MAX_SINCE_S`.
 
-        The period is rounded up to whole slots, so the totals may cover one slot too many.
+        Counts are stored by the second for the last 15 minutes, and by the minute for longer
+        periods, so the totals may cover up to one second or one minute too much.
         """
         ring_index = next(i for i, (_, span_s) in enumerate(_RINGS) if seconds <= span_s)
         first_slot = (self._clock() - seconds) // _RINGS[ring_index][0]

@@ -25,7 +25,9 @@ blocks, a prompt's keys take one byte per token.
 """
 _MAX_ID_LENGTH = 1024
 _MAX_ENTRIES = 16
-"""A valid `RequestStats` has at most twice this many entries in `hits` and `misses` together."""
+"""Limits the size of an engine's report on one request. A `RequestStats` is ignored if its `hits`
+and `misses` together have more than twice this many entries.
+"""
 _MAX_TOKENS = 1 << 31
 _SHARD_MISSING_CODE = REASONS.index(Reason.SHARD_MISSING)
 _ID_PATTERNS = (
@@ -41,7 +43,9 @@ prompt index and eight random hex digits after it.
 _UNKNOWN_ENGINE = wire.EngineInfo(model="", role="", namespace="", fields={})
 
 _RecordKey = tuple[str, str, int]
-"""An engine's name, a request id, and the request's length, which grows after a preemption."""
+"""Identifies an entry in the log of requests, as (engine's name, request id, number of tokens). The
+number tells apart the lookups before and after a preemption, since the request has grown.
+"""
 
 
 @dataclass(slots=True, eq=False)
@@ -60,7 +64,9 @@ class RequestRecord:
     value, so it also serves as the cursor for paging through ListRequests.
     """
     keys: bytes = b""
-    """The lookup's packed prefix keys. XOR with `salt` gives the engine's block hashes."""
+    """The concatenated keys of the prompt's prefix, as the lookup sent them. XOR of each key with
+    `salt` gives the engine's block hash.
+    """
     salt: bytes = b""
     adapter: str = ""
     classification: MissClassification = field(default_factory=MissClassification)
@@ -74,7 +80,10 @@ class RequestRecord:
         return self.engine, self.request_id, self.num_tokens
 
     def misses(self) -> Iterator[tuple[Reason, MissCause, int]]:
-        """Yield each miss as (the engine's reason, the node's cause, tokens), in prompt order."""
+        """Yield each stretch of tokens that the request missed, in the prompt's order, as (the
+        reason that the engine reported, the cause that the node found, the number of tokens). Yield
+        nothing if the engine has not reported on the request yet.
+        """
         if (stats := self.stats) is not None:
             start = stats.num_local + sum(num_tokens for _, num_tokens in stats.hits)
             for reason, num_tokens in stats.misses:
@@ -130,9 +139,11 @@ class RequestLog(NodeObserver):
     def explain_report(
         self, engine: wire.EngineInfo | None, report: wire.StatsReport
     ) -> Counter[str]:
-        """Log a report's requests and dropped saves, and return its counters with refined reasons.
+        """Add the requests in an engine's stats report to the log, and record which pages' saves it
+        dropped. Return the report's counters, with more precise miss reasons.
 
-        Missed tokens move from the counter of the engine's reason to that of the node's cause.
+        For example, tokens that the engine counted as `not_stored` move to the counter `evicted` if
+        the node knows that it evicted their pages.
         """
         counts = reported_counts(report)
         counts_by_reason: CountsByReason = {}
@@ -167,7 +178,7 @@ class RequestLog(NodeObserver):
         return counts
 
     def status(self) -> dict[str, Any]:
-        """Return this feature's part of the node's status."""
+        """Return the entry `recent` of the node's status, which has the last minute's hit rate."""
         return {"recent": self.recent()}
 
     def recent(self) -> dict[str, int | float]:
@@ -181,7 +192,10 @@ class RequestLog(NodeObserver):
         return {"tokens_asked": asked, "tokens_hit": hit, **rate}
 
     def find(self, request_id: str) -> list[RequestRecord]:
-        """Return the records for an engine's request id or a client's id, oldest first."""
+        """Return the log's entries for a request, oldest first, or an empty list if there are none.
+        `request_id` may be the engine's id for the request, or the client's id from which the
+        engine derived it.
+        """
         candidates = (
             [each for each in self.records if request_id in each.request_id] if request_id else []
         )
