@@ -24,7 +24,10 @@ def grown(value):
     if isinstance(value, msgspec.Struct):
         config = value.__struct_config__
         tag = {config.tag_field: config.tag} if config.tag else {}
-        return tag | grown(msgspec.structs.asdict(value)) | {"new": NEW}
+        fields = {
+            each.encode_name: getattr(value, each.name) for each in msgspec.structs.fields(value)
+        }
+        return tag | grown(fields) | {"new": NEW}
     if dataclasses.is_dataclass(value):
         fields = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
         return grown(fields) | {"new": NEW}
