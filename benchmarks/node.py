@@ -26,9 +26,10 @@ def fill(nodes, num_pages):
 
 
 def resident_bytes(nodes):
-    """Return the node's resident memory. It never maps its pages, so all of this is overhead."""
+    """Return the node's resident memory, without the shared memory that holds the pages."""
     status = Path(f"/proc/{nodes.process.pid}/status").read_text()
-    return int(re.search(r"VmRSS:\s*(\d+) kB", status)[1]) * 1024
+    total, shared = (re.search(rf"{name}:\s*(\d+) kB", status)[1] for name in ("VmRSS", "RssShmem"))
+    return (int(total) - int(shared)) * 1024
 
 
 def use_of_a_full_pool():
