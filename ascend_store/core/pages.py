@@ -52,7 +52,10 @@ class LayoutEntry(NamedTuple):
 
 
 class PageShape(NamedTuple):
-    """One node's part of a page: the shards that its ranks copy, stored one after another."""
+    """Describes how one node stores a page: the size of each shard that the node's ranks copy.
+
+    The shards lie one after another in the node's memory.
+    """
 
     sizes: tuple[int, ...]
     """The size in bytes of each of the page's shards, including its header. The size is 0 for a

@@ -33,7 +33,7 @@ def namespaces(answer: Json) -> None:
 
 
 def differences(other: Json) -> str:
-    """Return the fields in which a near miss differs, each with both values."""
+    """Format the fields in which another namespace of the model differs, with both values."""
     return ", ".join("{field} ({ours} vs {theirs})".format(**d) for d in other["differences"])
 
 
