@@ -60,7 +60,9 @@ def check_backend(settings: Settings, env: Mapping[str, str] = os.environ) -> li
     """Validate the backend's configuration in the engine, and return any warnings about it.
 
     The engine checks it so that errors are raised where the user sees them, since an embedded node
-    could only write them to its own log. The check is skipped if the engine may not start its own node, because such an engine needs
+    could only write them to its own log.
+
+    The check is skipped if the engine may not start its own node, because such an engine needs
     neither the backend's library nor the backend's configuration files. Under direct transfer the
     engine needs both, so the check always runs.
     """
