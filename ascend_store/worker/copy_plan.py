@@ -85,7 +85,10 @@ def build_copy_plan(
     is_load: bool,
 ) -> CopyPlan | None:
     """Return the plan that copies a block of one group between this rank's tensors and a page's
-    `shards`. Return None if those shards hold none of the group's layers.
+    `shards`, or None if there is nothing to copy.
+
+    A save skips the data that belongs in other shards. For a load, `shards` must include every
+    shard that this rank needs.
 
     `layers` maps each layer's name to this rank's part of it and its tensors. `layer_ranges` is the
     layout in which the page is stored.

@@ -342,9 +342,11 @@ class BlockingPoolClient:
                 self._reports.send(time.monotonic(), at_once=True)
 
     def _catch_up(self, wait_s: float) -> bool:
-        """Connect to the node if needed, and wait up to `wait_s` for its current epochs.
+        """Connect to the node if needed, and wait up to `wait_s` to receive every invalidation
+        that the node has completed.
 
-        Return True if they have arrived, or if no node is running.
+        Return True if they have all arrived, if no node is running, or if an earlier call has
+        already given up on the node's reply.
         """
         try:
             return self._lookup_client.has_caught_up(wait_s)

@@ -14,9 +14,10 @@ from ascend_store.protocol.eviction_scores import EvictionScores
 Clock = Callable[[], float]
 
 HEAD = -1
-"""The value of a `parent` argument for a page that is the first of its chain.
+"""The `parent` argument for a page that the evictor must treat as the first of its chain.
 
-Any other page has its parent's row there, or `NONE` if the parent is not in memory.
+Either the page really is the first, or its parent is retained or belongs to another tenant, or it
+is an urgent page for which there was no other way to make room.
 """
 
 
@@ -31,7 +32,8 @@ class TenantEvictor(Protocol):
         """Start tracking a page.
 
         `parent` is the row of the preceding page of its chain, which this evictor tracks too. It is
-        `HEAD` if the page starts a chain, and `NONE` if that page is not in memory.
+        `NONE` if the preceding page is not in memory, and `HEAD` if the evictor must treat the new
+        page as the start of a chain.
         """
 
     def use(self, rows: Rows) -> None:
