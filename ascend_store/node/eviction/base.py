@@ -16,8 +16,8 @@ Clock = Callable[[], float]
 HEAD = -1
 """The `parent` argument for a page that the evictor must treat as the first of its chain.
 
-Either the page really is the first, or its parent is retained or belongs to another tenant, or it
-is an urgent page for which there was no other way to make room.
+The page is then ranked without regard to any earlier page. A caller that has no new page to make
+room for also passes this value to `victims`.
 """
 
 
