@@ -10,6 +10,8 @@ import fcntl
 import mmap
 import os
 
+import numpy as np
+
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.restype = ctypes.c_ssize_t
 _libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long]
@@ -86,6 +88,15 @@ class SharedMapping:
 
     def close(self) -> None:
         _libc.munmap(self._reserved_address, self.size_bytes + HUGE_PAGE_BYTES)
+
+
+def touch(address: int, size_bytes: int) -> None:
+    """Fault in a range of shared memory by reading one byte of each OS page, without the GIL.
+
+    Nothing is written, so copies may be running in the range.
+    """
+    memory = np.ctypeslib.as_array((ctypes.c_uint8 * size_bytes).from_address(address))
+    memory[:: mmap.PAGESIZE].max()
 
 
 def _map(address: int | None, size_bytes: int, protection: int, flags: int, descriptor: int) -> int:

@@ -27,7 +27,8 @@ logger = logging.getLogger(__name__)
 _decoder: msgspec.msgpack.Decoder[wire.Request] = msgspec.msgpack.Decoder(wire.Request)
 _EMBEDDED_HEADROOM_BYTES = 1 << 30
 """An embedded node pre-faults only this much of its shared memory beyond the part that pages have
-used, because no operator has set memory aside for it. A served node pre-faults all of its memory.
+used, because no operator has set memory aside for it. A served node pre-faults all of its memory
+as soon as it starts.
 """
 _MAX_BACKLOG_BYTES = 4 << 20
 _ACCEPT_PAUSE_S = 0.25
@@ -89,6 +90,8 @@ class NodeServer:
         in a reproducible order, which a `set` of objects would not give.
         """
         self._last_engine = self._clock()
+        if not embedded:
+            region.want(memory.capacity_bytes)
 
     @property
     def idle_s(self) -> float:
@@ -254,14 +257,13 @@ class NodeServer:
         """Have more of the shared memory pre-faulted, beyond the highest offset that has been
         allocated, so that later saves need not wait for the kernel to supply physical pages.
         """
-        memory = self.node.memory
-        headroom = _EMBEDDED_HEADROOM_BYTES if self._embedded else memory.capacity_bytes
-        self._region.want(memory.high_water + headroom)
+        self._region.want(self.node.memory.high_water + _EMBEDDED_HEADROOM_BYTES)
 
     def _on_memory_touched(self) -> None:
         self._wake.clear()
         if self._region.error is not None:
             raise StoreError(f"the host refuses the node's memory: {self._region.error.strerror}")
+        self.node.memory.store.allocator.usable_bytes = self._region.usable_bytes
         ready = self._region.ready_bytes
         for tier_client in self.node.tier_clients:
             tier_client.memory_is_ready(ready)

@@ -1,14 +1,11 @@
 """Registers (page-locks) host memory with a device, in the background."""
 
-import ctypes
-import mmap
 import threading
 import time
 from collections.abc import Callable
 from typing import Protocol
 
-import numpy as np
-
+from ascend_store.ipc.shared_memory import touch
 from ascend_store.protocol.clients import HostRegistrar
 from ascend_store.protocol.host_memory import REGISTER_BYTES
 
@@ -73,18 +70,10 @@ class HostRegistration:
             if stop > first + self._ready_bytes():
                 pause_s = _POLL_S
                 continue
-            _touch(at, stop - at)
+            touch(at, stop - at)  # Take the page faults before the driver takes its lock.
             started = time.monotonic()
             if not self._device.register_host(at, stop - at):
                 return
             self._registered.append(at)
             at, pause_s = stop, _PAUSE_FACTOR * (time.monotonic() - started)
         self.is_complete = at == end
-
-
-def _touch(address: int, size_bytes: int) -> None:
-    """Read one byte of each OS page in this range, so that the page faults happen before the driver
-    takes its lock to register the range. Nothing is written, as copies may be running.
-    """
-    memory = np.ctypeslib.as_array((ctypes.c_uint8 * size_bytes).from_address(address))
-    memory[:: mmap.PAGESIZE].max()

@@ -21,6 +21,8 @@ class Allocator:
 
     def __init__(self, capacity_bytes: int) -> None:
         self.used_bytes = 0
+        self.usable_bytes = capacity_bytes
+        """No new allocation ends beyond this offset. The owner may change it at any time."""
         self._size_at: dict[int, int] = {}
         self._start_before: dict[int, int] = {}
         self._starts_of: dict[int, dict[int, None]] = {}
@@ -28,13 +30,17 @@ class Allocator:
         self._add(0, capacity_bytes // GRAIN * GRAIN)
 
     def allocate(self, size_bytes: int) -> int | None:
-        """Return the offset of a new allocation, or None if no hole is large enough."""
+        """Return the offset of a new allocation, or None if no hole is large enough, or if the
+        best one lies beyond `usable_bytes`.
+        """
         size = rounded(size_bytes)
         fit = bisect_left(self._sizes, size)
         if fit == len(self._sizes):
             return None
         hole = self._sizes[fit]
         start = next(reversed(self._starts_of[hole]))
+        if start + size > self.usable_bytes:
+            return None
         self._remove(start)
         if hole > size:
             self._add(start + size, hole - size)

@@ -13,30 +13,37 @@ from ascend_store.settings import format_size
 logger = logging.getLogger(__name__)
 
 _MAX_OOM_SCORE_ADJ = 1000
-# By cgroup version: the mount, the limit, the use, and the part of the use that can be reclaimed.
-_V1 = ("memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file")
-_V2 = ("", "memory.max", "memory.current", "inactive_file")
+# By cgroup version: the mount, the limit, the use, and the prefix of the counters in `memory.stat`.
+_V1 = ("memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_")
+_V2 = ("", "memory.max", "memory.current", "")
 
 
 def capacity(memory: int | None) -> int:
     """Return the size in bytes of a new node's memory tier, given the setting `memory`.
 
-    The default is a quarter of the free memory. Raise `SettingsError` if too little is free.
+    The default is a quarter of the free memory. Raise `SettingsError` if too little is free, even
+    counting the shared memory that is in use. That may be the previous node's, which is freed when
+    the last engine unmaps it.
     """
     free = free_memory()
     if memory is None:
         return max(1, free // 4 >> 20) << 20
-    if memory > free:
+    if memory > free_memory(with_shared=True):
         raise SettingsError(
             f"setting memory is {format_size(memory)}, but only {format_size(free)} is free here"
         )
     return memory - memory % mmap.PAGESIZE
 
 
-def free_memory(root: Path = Path("/")) -> int:
-    """Return the bytes available to this process, within the limits of all its cgroups."""
-    available = _read_counters(root / "proc/meminfo")["MemAvailable:"] * 1024
-    return max(0, min([available, *_free_in_cgroups(root)]))
+def free_memory(root: Path = Path("/"), *, with_shared: bool = False) -> int:
+    """Return the bytes available to this process, within the limits of all its cgroups.
+
+    If `with_shared` is set, the shared memory that is in use counts as available too.
+    """
+    host_kib = _read_counters(root / "proc/meminfo")
+    available_kib = host_kib["MemAvailable:"] + (host_kib.get("Shmem:", 0) if with_shared else 0)
+    reclaimable = ["inactive_file", "shmem"] if with_shared else ["inactive_file"]
+    return max(0, min([available_kib * 1024, *_free_in_cgroups(root, reclaimable)]))
 
 
 def put_first_for_oom_killer() -> None:
@@ -72,19 +79,21 @@ def _inherited_oom_score_adj() -> str:
     return Path("/proc/self/oom_score_adj").read_text()
 
 
-def _free_in_cgroups(root: Path) -> Iterator[int]:
+def _free_in_cgroups(root: Path, reclaimable: list[str]) -> Iterator[int]:
+    """Yield the room in each limited cgroup, plus these counters of its `memory.stat`."""
     for line in (root / "proc/self/cgroup").read_text().splitlines():
         _, controllers, path = line.split(":", 2)
         if controllers and "memory" not in controllers.split(","):
             continue
-        mount, limit, use, reclaimable = _V1 if controllers else _V2
+        mount, limit, use, prefix = _V1 if controllers else _V2
         own = Path(path.lstrip("/"))
         # A limit may be on any ancestor, and a container may see its own group as the root.
         for group in (own, *own.parents):
             files = root / "sys/fs/cgroup" / mount / group
             with suppress(OSError, ValueError):  # No such group, or the limit is "max".
                 room = int((files / limit).read_text()) - int((files / use).read_text())
-                yield room + _read_counters(files / "memory.stat").get(reclaimable, 0)
+                counters = _read_counters(files / "memory.stat")
+                yield room + sum(counters.get(prefix + name, 0) for name in reclaimable)
 
 
 def _read_counters(path: Path) -> dict[str, int]:

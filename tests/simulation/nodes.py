@@ -41,7 +41,7 @@ class Memory:
     def __init__(self, size_bytes, on_progress):
         self._bytes = np.zeros(size_bytes, np.uint8)
         self.address, self.descriptor = self._bytes.ctypes.data, next(kernel.ids)
-        self.size_bytes = self.ready_bytes = size_bytes
+        self.size_bytes = self.ready_bytes = self.usable_bytes = size_bytes
         self.touched = Signal()
         if kernel.strikes("untouched memory"):
             self.ready_bytes = 0

@@ -166,9 +166,13 @@ def test_a_lookup_larger_than_the_sockets_buffer_is_answered(node, clients):
     )
 
 
+def test_a_served_node_touches_its_memory_before_any_engine_attaches(nodes):
+    nodes.serve(memory="256MiB")
+    eventually(lambda: nodes.status()["resident_bytes"] == 256 << 20)
+
+
 def test_memory_is_touched_by_the_node_before_it_is_leased(nodes, clients):
     nodes.serve(memory="256MiB")
-    assert nodes.status()["resident_bytes"] == 0
     with closing(NodeTransferClient(nodes.settings(transfer_timeout=30))) as memory:  # noqa: SIM117
         with memory.write(run([KEY], size=200 << 20), [0]):
             assert nodes.status()["resident_bytes"] >= 200 << 20

@@ -3,6 +3,7 @@ import os
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -11,6 +12,7 @@ from ascend_store import SettingsError
 from ascend_store.pool_client import node_control
 from ascend_store.pool_client.transfer_client import NodeTransferClient
 from ascend_store.settings import default_dir, load_settings
+from ascend_store.utils import host_memory
 from ascend_store.utils.host_memory import free_memory
 from tests.support.nodes import COMMAND, Nodes, eventually
 from tests.support.single_page import failure, get, put
@@ -139,6 +141,22 @@ def test_free_memory_respects_the_containers_limit(tmp_path, cgroup, files, free
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(f"{text}\n")
     assert free_memory(tmp_path) == free
+
+
+def test_a_node_starts_while_shared_memory_takes_the_room_that_it_needs(tmp_path, monkeypatch):
+    for name, text in {
+        "proc/self/cgroup": "0::/",
+        "proc/meminfo": "MemAvailable: 8192 kB\nShmem: 8192 kB",
+        "sys/fs/cgroup/memory.max": 12 << 20,
+        "sys/fs/cgroup/memory.current": 9 << 20,
+        "sys/fs/cgroup/memory.stat": f"shmem {8 << 20}",
+    }.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(f"{text}\n")
+    monkeypatch.setattr(host_memory, "free_memory", partial(free_memory, tmp_path))
+    assert host_memory.capacity(11 << 20) == 11 << 20
+    with pytest.raises(SettingsError, match="is 12 MiB, but only 3 MiB is free here"):
+        host_memory.capacity(12 << 20)
 
 
 def test_a_node_can_be_served_queried_and_stopped_from_the_command_line(node):
