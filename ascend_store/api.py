@@ -11,13 +11,14 @@ import time
 from collections import OrderedDict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import ArrayLike, NDArray
 
 from ascend_store.compat import Self
-from ascend_store.core.block_hashing import STORE, store_hashes
+from ascend_store.core.block_hashing import STORE, StoreHasher
 from ascend_store.core.errors import StoreError, UnsupportedError
 from ascend_store.core.jobs import ABSENT, JobOutcome
 from ascend_store.core.keys import BlockTable, KeyScope
@@ -39,15 +40,23 @@ from ascend_store.worker.devices import Device
 from ascend_store.worker.devices.cpu import CpuDevice
 from ascend_store.worker.devices.streamed import StreamedDevice
 from ascend_store.worker.kv_cache import KVCache, current_device
+from ascend_store.worker.tensor_memo import Caches, TensorMemo
 from ascend_store.worker.worker import Worker
 
-Caches = Sequence[Sequence[torch.Tensor]]
-"""A model's KV cache: `caches[g]` lists the tensors of group g, whose dimension 0 counts blocks."""
 Tables = Sequence[Sequence[int]]
 """A prompt's block tables: `tables[g]` lists the block ids of group g, in token order."""
 
 _load_ids = itertools.count(1)
 _MAX_REMEMBERED_HASHES = 1 << 17
+
+
+class _CacheInfo(NamedTuple):
+    """All that a `Store` derives from the tensors of a call."""
+
+    cache: KVCache
+    num_blocks: list[int]
+    shards: ShardMap
+    scope: KeyScope
 
 
 class Store:
@@ -87,6 +96,8 @@ class Store:
         self._layout_entry: LayoutEntry | None = None  # known once a call passes tensors
         self._lookup_client.describe(self._name, "api", namespace)
         self._load_history, self._thread_state = _LoadHistory(), threading.local()
+        self._hasher = StoreHasher(self._spec.alignment)
+        self._cache_infos = TensorMemo(self._describe_cache)
         self._worker = Worker(self._transfer_client, rank=0)
 
     @property
@@ -155,6 +166,7 @@ class Store:
         """Disconnect from the pool. Later calls of `load` and `save` raise `StoreError`."""
         with self._lock:
             self._closed = True
+            self._cache_infos.clear()
             self._worker.close()
             self._transfer_client.close()
             self._lookup_client.close()
@@ -180,25 +192,14 @@ class Store:
             raise UnsupportedError(
                 f"expected a list of tensors for each of {len(spec.groups)} groups"
             )
-        num_blocks = [max(1, (*np.shape(group[0]), 1)[0]) for group in caches]
-        named = [
-            {f"group {g}, tensor {i}": tensor for i, tensor in enumerate(group)}
-            for g, group in enumerate(caches)
-        ]
-        cache = KVCache(named, num_blocks, self._settings.copy_threads)
-        # Only a `StreamedDevice` needs host registration.
-        if not self._has_registered_memory and isinstance(cache.device, StreamedDevice):
-            self._has_registered_memory = True
-            self._transfer_client.register_for(cache.device)
-        shards = ShardMap(spec, [replace(cache.layout, node=self._transfer_client.location_id)])
-        scope = KeyScope(self._namespace, shards.id)
+        cache, num_blocks, shards, scope = self._cache_infos.get(caches)
         if shards.layout_entry != self._layout_entry:
             self._layout_entry = shards.layout_entry
             namespace_info = self._namespace.info(spec, shards.layout_entry, STORE, [self._name])
             self._lookup_client.describe(self._name, "api", self._namespace, namespace_info)
         # A save's lookup only finds the pages to skip, so it has no request id and counts no miss.
         request_id = f"load-{self._pid}-{next(_load_ids)}" if may_load else ""
-        hashes = store_hashes(ids.tobytes(), spec.alignment)
+        hashes = self._hasher.hashes(ids.tobytes())
         prompt = RequestInfo(
             id=request_id,
             scope=scope,
@@ -213,6 +214,24 @@ class Store:
             spec, shards, self._lookup_client, _UnmanagedBlocks(), control=self._control
         )
         return _Call(store, prompt, hashes, cache, table)
+
+    def _describe_cache(self, caches: Caches) -> _CacheInfo:
+        """Read the layout of these tensors, and prepare their device for copies."""
+        num_blocks = [max(1, (*np.shape(group[0]), 1)[0]) for group in caches]
+        named = [
+            {f"group {g}, tensor {i}": tensor for i, tensor in enumerate(group)}
+            for g, group in enumerate(caches)
+        ]
+        cache = KVCache(named, num_blocks, self._settings.copy_threads)
+        if isinstance(cache.device, CpuDevice):
+            cache.device.are_saves_awaited = True
+        # Only a `StreamedDevice` needs host registration.
+        if not self._has_registered_memory and isinstance(cache.device, StreamedDevice):
+            self._has_registered_memory = True
+            self._transfer_client.register_for(cache.device)
+        layout = replace(cache.layout, node=self._transfer_client.location_id)
+        shards = ShardMap(self._spec, [layout])
+        return _CacheInfo(cache, num_blocks, shards, KeyScope(self._namespace, shards.id))
 
     def _run_jobs(self, call: "_Call") -> bool:
         """Run the call's copies to completion, and return whether all of them succeeded."""
@@ -315,11 +334,15 @@ def _transfer_device(settings: Settings) -> Device:
     return CpuDevice(1) if direct_driver(settings) is None else current_device()
 
 
+def _as_array(values: ArrayLike) -> NDArray[Any]:
+    return np.asarray(values.cpu() if isinstance(values, torch.Tensor) else values)
+
+
 def _token_ids(tokens: ArrayLike) -> NDArray[np.int64]:
-    ids = np.asarray(tokens.cpu() if isinstance(tokens, torch.Tensor) else tokens)
+    ids = _as_array(tokens)
     if ids.ndim != 1 or (ids.size and ids.dtype.kind not in "iu"):
         raise UnsupportedError("tokens must be one sequence of integers")
-    return ids.astype("<i8")
+    return ids.astype("<i8", copy=False)
 
 
 def _checked_table(
@@ -331,12 +354,14 @@ def _checked_table(
     checked = []
     for g, (group, count) in enumerate(zip(spec.groups, num_blocks, strict=True)):
         needed = end // group.block_size
-        ids = [int(i) for i in (range(count) if tables is None else tables[g])[:needed]]
+        ids = np.arange(min(count, needed)) if tables is None else _as_array(tables[g][:needed])
+        if ids.ndim != 1 or (ids.size and ids.dtype.kind not in "iu"):
+            raise UnsupportedError(f"the table of group {g} must be one sequence of integers")
         if len(ids) < needed:
             raise UnsupportedError(
                 f"group {g} has {len(ids)} blocks, and these tokens take {needed}"
             )
-        if not all(0 <= i < count or (allow_gaps and i == ABSENT) for i in ids):
+        if ((ids < (ABSENT if allow_gaps else 0)) | (ids >= count)).any():
             raise UnsupportedError(f"the table of group {g} names a block outside 0 to {count - 1}")
-        checked.append(ids)
+        checked.append(ids.tolist())
     return lambda group, start, stop: checked[group][start:stop]

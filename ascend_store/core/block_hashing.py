@@ -38,7 +38,7 @@ def block_hashes(
     if hashing == STORE:
         if cache_salt:
             raise UnsupportedError("the Python Store takes no cache_salt")
-        return store_hashes(struct.pack(f"<{len(ids)}q", *ids), step)
+        return StoreHasher(step).hashes(struct.pack(f"<{len(ids)}q", *ids))
     if hashing == SGLANG:
         return _sglang_hashes(ids, step, bool(spec.lookahead), cache_salt)
     release, _, algorithm = hashing.scheme.partition(" ")
@@ -57,15 +57,30 @@ def block_hashes(
     return hashes[2 if is_old and spec.lookahead else 1 :]
 
 
-def store_hashes(packed: bytes, step: int) -> list[bytes]:
-    """Return the block hashes that the Python API's `Store` uses, one for each full block of `step`
-    tokens. `packed` has the token ids as little-endian int64.
+class StoreHasher:
+    """Computes the block hashes that the Python API's `Store` uses.
+
+    It remembers its last prompt. A save usually follows a load of the same prompt, and a next turn
+    extends the one before, so only the new blocks need hashing then.
     """
-    running, hashes, size = hashlib.sha256(), [], 8 * step
-    for end in range(size, len(packed) + 1, size):
-        running.update(packed[end - size : end])
-        hashes.append(running.digest())
-    return hashes
+
+    def __init__(self, block_size: int) -> None:
+        self._block_bytes = 8 * block_size
+        self._last: tuple[bytes, list[bytes], hashlib._Hash] = b"", [], hashlib.sha256()
+        """The last prompt's full blocks, their hashes, and the state of SHA-256 after them."""
+
+    def hashes(self, packed: bytes) -> list[bytes]:
+        """Return a hash for each full block. `packed` has the token ids as little-endian int64."""
+        packed = packed[: len(packed) - len(packed) % self._block_bytes]
+        known, hashes, running = self._last
+        if not packed.startswith(known):
+            known, hashes, running = b"", [], hashlib.sha256()
+        hashes, running = hashes.copy(), running.copy()
+        for (block,) in struct.iter_unpack(f"{self._block_bytes}s", packed[len(known) :]):
+            running.update(block)
+            hashes.append(running.digest())
+        self._last = packed, hashes, running
+        return hashes
 
 
 def _sglang_hashes(ids: list[int], step: int, in_pairs: bool, cache_salt: str) -> list[bytes]:

@@ -16,7 +16,11 @@ class CpuDevice:
     method = "the compiled host copy" if hostcopy.IS_NATIVE else "memmove"
 
     def __init__(self, copy_threads: int) -> None:
-        self._load_threads = min(copy_threads, len(os.sched_getaffinity(0)))
+        self._threads = min(copy_threads, len(os.sched_getaffinity(0)))
+        self.are_saves_awaited = False
+        """Whether a save may use as many threads as a load. By default it uses one, because no
+        request waits for a save, and the engine needs the cores.
+        """
 
     def enter(self) -> None:
         """Do nothing, since a thread needs no setup to use the CPU."""
@@ -35,8 +39,9 @@ class CpuDevice:
 
     def load(self, plan: CopyPlan, block_ids: Addresses, host_addresses: Addresses) -> None:
         targets, sources = plan.on_device(block_ids), plan.on_host(host_addresses)
-        hostcopy.copy(targets, sources, plan.sizes, self._load_threads)
+        hostcopy.copy(targets, sources, plan.sizes, self._threads)
 
     def save(self, plan: CopyPlan, block_ids: Addresses, host_addresses: Addresses) -> None:
-        # Use one thread: no request waits for a save, and the engine needs the cores.
-        hostcopy.copy(plan.on_host(host_addresses), plan.on_device(block_ids), plan.sizes)
+        targets, sources = plan.on_host(host_addresses), plan.on_device(block_ids)
+        num_threads = self._threads if self.are_saves_awaited else 1
+        hostcopy.copy(targets, sources, plan.sizes, num_threads)

@@ -1,10 +1,15 @@
+import hashlib
+import weakref
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 
-from ascend_store import Group, Kind, SettingsError, Store, StoreError, UnsupportedError
+from ascend_store import Group, Kind, SettingsError, Store, StoreError, UnsupportedError, api
 from ascend_store.client import Client
+from ascend_store.core.block_hashing import StoreHasher
 from tests.support.nodes import eventually
 
 MODEL = {"name": "test"}
@@ -30,6 +35,38 @@ def test_what_one_store_saves_another_loads(nodes):
         assert torch.equal(mine[table[:18]], theirs[:18])
     with Store(MODEL | {"revision": 2}, FULL, dir=nodes.dir) as store:
         assert store.load(TOKENS, target) == 0
+
+
+def test_tensors_are_described_once_until_they_change(node, monkeypatch):
+    described = mock.Mock(wraps=api.KVCache)
+    monkeypatch.setattr(api, "KVCache", described)
+    source, target = caches(), caches()
+    with Store(MODEL, FULL, dir=node.dir) as store:
+        for _ in range(3):
+            assert store.save(TOKENS, source)
+            assert store.load(TOKENS, target) == 288
+        assert described.call_count == 2
+        target[0][1].data = torch.zeros(20, 2, 16, 8)  # the same object, with other memory
+        assert store.load(TOKENS, target) == 288
+    assert torch.equal(target[0][1][:18], source[0][1][:18])
+
+
+def test_a_store_does_not_keep_its_callers_tensors_alive(node):
+    source = caches()
+    memory = weakref.ref(source[0][0].untyped_storage())
+    with Store(MODEL, FULL, dir=node.dir) as store:
+        assert store.save(TOKENS, source)
+        assert memory() is not None
+        del source
+        eventually(lambda: memory() is None)
+
+
+def test_a_prompts_hashes_do_not_depend_on_the_prompts_before_it():
+    hasher, tokens = StoreHasher(16), np.arange(100)
+    for prompt in (tokens[:40], tokens[:47], tokens, tokens[:33], tokens[1:], tokens[:5], tokens):
+        ends = range(16, len(prompt) + 1, 16)
+        expected = [hashlib.sha256(prompt[:end].tobytes()).digest() for end in ends]
+        assert hasher.hashes(prompt.tobytes()) == expected
 
 
 def test_a_hybrid_cache_resumes_where_it_was_saved(node):
