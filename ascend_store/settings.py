@@ -281,6 +281,17 @@ class Settings:
             guide="guides/storage/share-across-hosts.md#contributing-memory",
         ),
     )
+    backend_lanes: int | None = field(
+        default=None,
+        metadata=_spec(
+            _threads,
+            Reader.NODE,
+            "How many reads the node may have in flight to the backend, from 1 to 64. Its writes, "
+            "connections and client processes grow in proportion.",
+            default_text="from 4 to 32, by the usable cores and `memory`",
+            guide="guides/storage/share-across-hosts.md#throughput",
+        ),
+    )
     tier_timeout: float = field(
         default=2.0,
         metadata=_spec(

@@ -11,12 +11,12 @@ from functools import partial
 
 import numpy as np
 
-from ascend_store.backend.driver import find_driver, open_driver
+from ascend_store.backend.driver import Lanes, find_driver, open_driver
 from ascend_store.core import shard_format
 from ascend_store.core.backend import Result
 from ascend_store.core.pages import KEY_BYTES, PageRun, PageShape
 from ascend_store.node.tiers import child_calls
-from ascend_store.node.tiers.child_messages import LANES, TierCall, TierOp
+from ascend_store.node.tiers.child_messages import TierCall, TierOp, max_calls
 from ascend_store.node.tiers.tier_client import CALL_BYTES
 from ascend_store.pool_client.connection import Connection
 from ascend_store.protocol import wire
@@ -79,7 +79,7 @@ def client_timers(url, own, shape):
     memory, keys = np.frombuffer(mmap.mmap(-1, COUNT * step), np.uint8), []
     memory[:] = 1
     backend.register(memory.ctypes.data, memory.nbytes)
-    lanes = {op: ThreadPoolExecutor(count) for op, count in LANES.items()}
+    lanes = {op: ThreadPoolExecutor(max_calls(Lanes(), op)) for op in TierOp}
 
     def move(op):
         def call(at):

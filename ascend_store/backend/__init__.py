@@ -5,7 +5,7 @@ stores and fetches values. With `Servers` it can also start a small store for tr
 `conformance` checks the result. docs/guides/storage/write-a-backend.md explains the steps.
 """
 
-from ascend_store.backend.driver import Driver
+from ascend_store.backend.driver import Driver, Lanes
 from ascend_store.backend.servers import Server, Servers, free_port
 from ascend_store.core.backend import Backend, Item, Result, is_record
 from ascend_store.utils.threads import Threads
@@ -14,6 +14,7 @@ __all__ = [
     "Backend",
     "Driver",
     "Item",
+    "Lanes",
     "Result",
     "Server",
     "Servers",

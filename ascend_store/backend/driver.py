@@ -6,13 +6,25 @@ from collections.abc import Callable, Mapping
 from importlib.metadata import entry_points
 from importlib.util import find_spec
 from pathlib import Path
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 from ascend_store.backend.servers import Servers
 from ascend_store.core.backend import Backend
 from ascend_store.core.errors import SettingsError
+from ascend_store.core.math import cdiv
 
 ENTRY_POINTS = "ascend_store.backends"
+
+
+class Lanes(NamedTuple):
+    """How many gets and puts a node may have in flight to a store, and how many client processes
+    share each kind. A *lane* is a thread that runs one such call at a time.
+    """
+
+    num_gets: int = 4
+    num_puts: int = 2
+    num_get_processes: int = 1
+    num_put_processes: int = 1
 
 
 class Driver(ABC):
@@ -73,6 +85,15 @@ class Driver(ABC):
         """Connect to the store, and return a client that contributes no memory to it. Use
         `timeout_s` to set the storage library's own timeouts.
         """
+
+    def lanes(self, num_lanes: int) -> Lanes:
+        """Return the lanes through which a node moves data to and from the store. `num_lanes` is
+        the setting `backend_lanes`, which by default grows with the host's cores.
+
+        Ask for more processes if the library has one I/O thread or holds the GIL. Each process
+        calls `connect`, and the first makes all the calls that move no pages.
+        """
+        return Lanes(num_gets=num_lanes, num_puts=cdiv(num_lanes, 2))
 
     def connect_in_engine(self, timeout_s: float, device: int | None, lend_bytes: int) -> Backend:
         """Return a client for direct transfer. The calling thread has `device` as its device.

@@ -87,8 +87,16 @@ class Backend(ABC):
 
     def register(self, address: int, size_bytes: int) -> None:  # noqa: B027 (few need it)
         """Register a memory region with the store's client library, before any put or get uses it.
-        The memory of every `Item` lies within a registered region.
+        If `needs_registration`, the memory of every `Item` lies within a registered region.
         """
+
+    @property
+    def needs_registration(self) -> bool:
+        """Whether the library can move only registered memory. If so, a node registers small bounce
+        buffers and copies each page through them. If not, it registers nothing, and items lie
+        anywhere in its memory. By default, a backend that implements `register` needs it.
+        """
+        return type(self).register is not Backend.register
 
     def exists(self, keys: Sequence[str]) -> list[Result]:
         """Return `OK` for each key that exists and `MISSING` for each that does not, and mark the

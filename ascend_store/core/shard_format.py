@@ -1,5 +1,6 @@
 """The name and the header of a shard in the lower tiers. See docs/internals/stored-format.md."""
 
+import ctypes
 import hashlib
 import re
 import struct
@@ -13,6 +14,8 @@ HEADER_BYTES = 64
 _FIELDS = struct.Struct("<4sHHH6s16s16sQ")
 _NAME = re.compile(rf"as{VERSION}-([0-9a-f]{{32}})-([0-9a-f]{{16}})-").match
 _SAVED_AT = slice(10, 16)
+_PIECE_BYTES = 512 << 10
+"""A payload is copied in pieces of this size, each of which is checksummed while it is in cache."""
 
 
 class ShardId(NamedTuple):
@@ -45,9 +48,15 @@ def _layout_id(layout: bytes) -> bytes:
     return hashlib.sha256(layout).digest()[:16]
 
 
-def seal(shard: memoryview, identity: ShardId, saved_at: float = 0) -> None:
-    """Write the header, with the payload's checksum, into the shard's first `HEADER_BYTES`."""
-    shard[:HEADER_BYTES] = _header(shard, identity, int(saved_at * 1000).to_bytes(6, "little"))
+def seal(
+    shard: memoryview, identity: ShardId, saved_at: float = 0, source: memoryview | None = None
+) -> None:
+    """Write the header, with the payload's checksum, into the shard's first `HEADER_BYTES`.
+
+    With `source`, the payload is copied from that shard of the same size, in the same pass.
+    """
+    when = int(saved_at * 1000).to_bytes(6, "little")
+    shard[:HEADER_BYTES] = _header(shard, identity, when, source)
 
 
 def saved_at(shard: memoryview) -> float:
@@ -57,8 +66,15 @@ def saved_at(shard: memoryview) -> float:
     return int.from_bytes(shard[_SAVED_AT], "little") / 1000
 
 
-def is_intact(shard: memoryview, identity: ShardId) -> bool:
-    return shard[:HEADER_BYTES] == _header(shard, identity, bytes(shard[_SAVED_AT]))
+def is_intact(shard: memoryview, identity: ShardId, source: memoryview | None = None) -> bool:
+    """Return whether the shard's header matches its identity and its payload.
+
+    With `source`, the shard is copied from there in the same pass. The copy is what is verified, so
+    `source` may change meanwhile.
+    """
+    if source is not None:
+        shard[:HEADER_BYTES] = source[:HEADER_BYTES]
+    return shard[:HEADER_BYTES] == _header(shard, identity, bytes(shard[_SAVED_AT]), source)
 
 
 def seal_record(value: memoryview, identity: ShardId, record: bytes) -> None:
@@ -79,10 +95,30 @@ def open_record(value: memoryview, identity: ShardId) -> bytes | None:
     return bytes(payload[4 : 4 + int.from_bytes(payload[:4], "little")])
 
 
-def _header(shard: memoryview, identity: ShardId, when: bytes) -> bytes:
+def _header(shard: memoryview, identity: ShardId, when: bytes, source: memoryview | None) -> bytes:
     key, number, num_shards, layout = identity
     payload = shard[HEADER_BYTES:]
     layout_id = _layout_id(layout)
     fields = _FIELDS.pack(b"ASKV", VERSION, number, num_shards, when, key, layout_id, len(payload))
-    checksum = xxhash.xxh3_64_intdigest(payload, seed=xxhash.xxh3_64_intdigest(fields))
+    seed = xxhash.xxh3_64_intdigest(fields)
+    if source is None:
+        checksum = xxhash.xxh3_64_intdigest(payload, seed=seed)
+    else:
+        checksum = _copy_with_checksum(payload, source[HEADER_BYTES:], seed)
     return fields + checksum.to_bytes(8, "little")
+
+
+def _copy_with_checksum(target: memoryview, source: memoryview, seed: int) -> int:
+    """Copy `source` to `target`, and return the checksum of `target`."""
+    assert len(source) == len(target)
+    checksum = xxhash.xxh3_64(seed=seed)
+    for at in range(0, len(target), _PIECE_BYTES):
+        piece = target[at : at + _PIECE_BYTES]
+        # Unlike an assignment to a slice, `memmove` releases the GIL.
+        ctypes.memmove(_address(piece), _address(source[at:]), len(piece))
+        checksum.update(piece)
+    return checksum.intdigest()
+
+
+def _address(view: memoryview) -> int:
+    return ctypes.addressof(ctypes.c_char.from_buffer(view))

@@ -6,7 +6,7 @@ import socket
 import subprocess
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
+from typing import Any, Protocol
 
 import msgspec
 
@@ -16,7 +16,23 @@ from ascend_store.ipc.event_loop import EventLoop
 from ascend_store.protocol.wire import FatalError, Message
 from ascend_store.utils import host_memory
 
-OnMessage = Callable[["ChildProcess", Any], None]
+
+class ChildHandle(Protocol):
+    """What a parent uses of a `ChildProcess`. A group of processes can offer the same."""
+
+    pid: int
+
+    @property
+    def has_exited(self) -> bool: ...
+
+    def send(self, message: Message) -> None: ...
+
+    def end(self, signal_number: int = signal.SIGKILL) -> None: ...
+
+    def wait(self, timeout_s: float) -> None: ...
+
+
+OnMessage = Callable[[ChildHandle, Any], None]
 
 
 class ChildProcess:

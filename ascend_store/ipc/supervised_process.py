@@ -4,15 +4,15 @@ import signal
 from collections.abc import Callable
 from typing import Any
 
-from ascend_store.ipc.child_process import ChildProcess, OnMessage
+from ascend_store.ipc.child_process import ChildHandle, OnMessage
 from ascend_store.protocol.wire import FatalError, Message
 from ascend_store.utils.backoff import Backoff
 
-Spawn = Callable[[OnMessage], ChildProcess]
+Spawn = Callable[[OnMessage], ChildHandle]
 """Starts a child whose messages go to the given function. It may raise `OSError`."""
 
 
-def terminate(child: ChildProcess, timeout_s: float) -> None:
+def terminate(child: ChildHandle, timeout_s: float) -> None:
     """Send SIGTERM to `child`, wait up to `timeout_s` for it to exit, and then send SIGKILL."""
     child.end(signal.SIGTERM)
     child.wait(timeout_s)
@@ -53,7 +53,7 @@ class SupervisedProcess:
         self._clock = clock
         self._backoff = backoff or Backoff(0.0, 0.0)
         self._exit_timeout_s = exit_timeout_s
-        self._child: ChildProcess | None = None
+        self._child: ChildHandle | None = None
 
     @property
     def is_running(self) -> bool:
@@ -93,7 +93,7 @@ class SupervisedProcess:
         if child is not None:
             terminate(child, timeout_s)
 
-    def _on_child_message(self, child: ChildProcess, message: object) -> None:
+    def _on_child_message(self, child: ChildHandle, message: object) -> None:
         if child is not self._child:
             return
         if not isinstance(message, FatalError):

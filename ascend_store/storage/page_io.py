@@ -3,7 +3,6 @@
 The functions cover the shards that have a size in `shape`, and return a `Result` for each page.
 """
 
-import ctypes
 import secrets
 import time
 from collections.abc import Callable, Sequence
@@ -78,17 +77,22 @@ def put(
     addresses: Sequence[int],
     saved_at: Sequence[float] = (),
     sleep: Callable[[float], None] = time.sleep,
+    bounce_addresses: Sequence[int] | None = None,
 ) -> bytes:
     """Store pages in the backend, and return one `Result` byte for each. `addresses` has each
     page's host address. Each shard's header is first written into the page's memory.
 
     `saved_at` has the time at which each page was saved, in Unix seconds. The default is now.
+
+    With `bounce_addresses`, each page is copied there, and the library reads that copy.
     """
-    items, ids = _values(keys, shape, addresses)
+    originals, ids = _values(keys, shape, addresses)
+    items = originals if bounce_addresses is None else _values(keys, shape, bounce_addresses)[0]
     num_shards = len(_shards(shape))
     saved_at = saved_at or [time.time()] * len(addresses)
-    for i, (item, identity) in enumerate(zip(items, ids, strict=True)):
-        shard_format.seal(item.view(), identity, saved_at[i // num_shards])
+    for i, (item, original, identity) in enumerate(zip(items, originals, ids, strict=True)):
+        source = None if item == original else original.view()
+        shard_format.seal(item.view(), identity, saved_at[i // num_shards], source)
     results = backend.put(items)
     for delay_s in _RETRY_DELAYS_S:
         if refused := [i for i, result in enumerate(results) if result is Result.FULL]:
@@ -115,7 +119,7 @@ def get(
     it has lost. With `remove_missing`, such a key is removed too.
 
     With `bounce_addresses`, the library writes each page there, and the page is copied to its own
-    address before it is verified. A late write to the bounce address then cannot change it.
+    address as it is verified. A late write to the bounce address then cannot change it.
     """
     items, ids = _values(keys, shape, addresses)
     num_shards, views = len(_shards(shape)), [item.view() for item in items]
@@ -123,16 +127,11 @@ def get(
     # Clear the headers, or a get that wrote nothing could pass the check with the old contents.
     for target in targets:
         target.view()[:HEADER_BYTES] = bytes(HEADER_BYTES)
-    fetched = backend.get_into(targets)
-    for item, target in zip(items, targets, strict=True):
-        if target.address != item.address:
-            ctypes.memmove(item.address, target.address, item.size_bytes)
-    results = [
-        Result.WRONG_SIZE
-        if result is Result.OK and not shard_format.is_intact(view, identity)
-        else result
-        for result, view, identity in zip(fetched, views, ids, strict=True)
-    ]
+    results = backend.get_into(targets)
+    for i, (item, target) in enumerate(zip(items, targets, strict=True)):
+        source = None if target == item else target.view()
+        if results[i] is Result.OK and not shard_format.is_intact(views[i], ids[i], source):
+            results[i] = Result.WRONG_SIZE
     saved_at = list(map(min, _by_page([shard_format.saved_at(view) for view in views], num_shards)))
     pages = bytes(
         Result.EXPIRED if result is Result.OK and at < saved_since else result

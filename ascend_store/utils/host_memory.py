@@ -9,13 +9,14 @@ from pathlib import Path
 
 from ascend_store.core.errors import SettingsError
 from ascend_store.settings import format_size
+from ascend_store.utils import cgroups
 
 logger = logging.getLogger(__name__)
 
 _MAX_OOM_SCORE_ADJ = 1000
-# By cgroup version: the mount, the limit, the use, and the prefix of the counters in `memory.stat`.
-_V1 = ("memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_")
-_V2 = ("", "memory.max", "memory.current", "")
+# By cgroup version: the limit, the use, and the prefix of the counters in `memory.stat`.
+_V1 = ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_")
+_V2 = ("memory.max", "memory.current", "")
 
 
 def capacity(memory: int | None) -> int:
@@ -81,19 +82,12 @@ def _inherited_oom_score_adj() -> str:
 
 def _free_in_cgroups(root: Path, reclaimable: list[str]) -> Iterator[int]:
     """Yield the room in each limited cgroup, plus these counters of its `memory.stat`."""
-    for line in (root / "proc/self/cgroup").read_text().splitlines():
-        _, controllers, path = line.split(":", 2)
-        if controllers and "memory" not in controllers.split(","):
-            continue
-        mount, limit, use, prefix = _V1 if controllers else _V2
-        own = Path(path.lstrip("/"))
-        # A limit may be on any ancestor, and a container may see its own group as the root.
-        for group in (own, *own.parents):
-            files = root / "sys/fs/cgroup" / mount / group
-            with suppress(OSError, ValueError):  # No such group, or the limit is "max".
-                room = int((files / limit).read_text()) - int((files / use).read_text())
-                counters = _read_counters(files / "memory.stat")
-                yield room + sum(counters.get(prefix + name, 0) for name in reclaimable)
+    for folder, is_v1 in cgroups.folders("memory", root):
+        limit, use, prefix = _V1 if is_v1 else _V2
+        with suppress(OSError, ValueError):  # No such group, or the limit is "max".
+            room = int((folder / limit).read_text()) - int((folder / use).read_text())
+            counters = _read_counters(folder / "memory.stat")
+            yield room + sum(counters.get(prefix + name, 0) for name in reclaimable)
 
 
 def _read_counters(path: Path) -> dict[str, int]:

@@ -29,6 +29,10 @@ class MemcacheBackend(Backend):
         self._boundaries: list[int] = []
         """The addresses at which a large region was split into separately registered pieces."""
 
+    @property
+    def needs_registration(self) -> bool:
+        return not self._uses_tcp
+
     def register(self, address: int, size_bytes: int) -> None:
         """Register a range of host memory with the library, so that it can transfer values to and
         from that range. Do nothing over TCP, where registering would only expose the range to

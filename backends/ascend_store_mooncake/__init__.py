@@ -13,11 +13,12 @@ from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 
-from ascend_store.backend import Backend, Driver, Server, Servers
+from ascend_store.backend import Backend, Driver, Lanes, Server, Servers
 from ascend_store.backend.addresses import is_ipv6, join_host_port
 from ascend_store.backend.npu_series import NpuSeries, npu_series
 from ascend_store.backend.servers import free_ports
 from ascend_store.core.errors import SettingsError
+from ascend_store.core.math import cdiv
 from ascend_store_mooncake import owner
 from ascend_store_mooncake.client import MooncakeBackend
 from ascend_store_mooncake.config import ASCEND, PEER_TO_PEER, read_config
@@ -30,6 +31,9 @@ from ascend_store_mooncake.library import (
     environment_in_engine,
     set_environment,
 )
+
+_TCP_LANES_PER_PROCESS = 4
+"""Over TCP, one client has one I/O thread, and four connections to each owner."""
 
 
 class MooncakeDriver(Driver):
@@ -59,6 +63,13 @@ class MooncakeDriver(Driver):
         set_environment(self.config, self._env, timeout_s)
         config = replace(self.config, protocol=METADATA_ONLY) if self.needs_device else self.config
         return MooncakeBackend(config, timeout_s)
+
+    def lanes(self, num_lanes: int) -> Lanes:
+        lanes = super().lanes(num_lanes)
+        if self.config.protocol != "tcp":
+            return lanes
+        num_processes = cdiv(num_lanes, _TCP_LANES_PER_PROCESS)
+        return lanes._replace(num_get_processes=num_processes, num_put_processes=num_processes)
 
     def connect_in_engine(self, timeout_s: float, device: int | None, lend_bytes: int) -> Backend:
         """Connect to Mooncake from inside an engine's rank, and contribute a segment of

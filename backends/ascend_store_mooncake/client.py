@@ -109,6 +109,10 @@ class MooncakeBackend(Backend):
             placement.preferred_segment = self._store.get_hostname()
         return placement
 
+    @property
+    def needs_registration(self) -> bool:
+        return self._must_register
+
     def register(self, address: int, size_bytes: int) -> None:
         """Register a range of host memory with the library, so that it can transfer values to and
         from that range. Do nothing over TCP, where registering would only expose the range to

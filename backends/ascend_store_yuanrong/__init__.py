@@ -8,13 +8,16 @@ peers. `YuanrongDriver` reads the worker's address (`config`) and connects a `cl
 from collections.abc import Mapping
 from pathlib import Path
 
-from ascend_store.backend import Backend, Driver, Servers
+from ascend_store.backend import Backend, Driver, Lanes, Servers
 from ascend_store.backend.addresses import join_host_port
 from ascend_store.backend.servers import free_ports
+from ascend_store.core.math import cdiv
 from ascend_store_yuanrong.config import read_config
 from ascend_store_yuanrong.servers import worker
 
 __all__ = ["YuanrongDriver", "worker"]
+
+_LANES_PER_PROCESS = 4
 
 
 class YuanrongDriver(Driver):
@@ -32,6 +35,15 @@ class YuanrongDriver(Driver):
         from ascend_store_yuanrong.client import YuanrongBackend
 
         return YuanrongBackend(self.config, timeout_s)
+
+    def lanes(self, num_lanes: int) -> Lanes:
+        """Spread the gets over processes, since a get holds the GIL while it waits for a peer.
+
+        A put copies its values without the GIL. Puts stay in the first process, which refreshes
+        only the keys that it knows this host's worker to have.
+        """
+        num_processes = cdiv(num_lanes, _LANES_PER_PROCESS)
+        return super().lanes(num_lanes)._replace(num_get_processes=num_processes)
 
     def connect_in_engine(self, timeout_s: float, device: int | None, lend_bytes: int) -> Backend:
         from ascend_store_yuanrong.client import YuanrongBackend

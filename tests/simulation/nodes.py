@@ -7,6 +7,7 @@ from types import SimpleNamespace
 
 import numpy as np
 
+from ascend_store.backend import Lanes
 from ascend_store.core.pages import Tier
 from ascend_store.node.invalidation.roster import RosterLimits
 from ascend_store.node.memory.integrity import IntegrityError
@@ -30,7 +31,9 @@ _ROSTER_LIMITS = RosterLimits(
     listed_for_s=LISTED_FOR_S,
     num_slots=400,
 )
-_DRIVER = SimpleNamespace(label="simulated", notes=(), needs_device=False, can_lend=False)
+_DRIVER = SimpleNamespace(
+    label="simulated", notes=(), needs_device=False, can_lend=False, lanes=lambda _: Lanes()
+)
 
 
 class Memory:

@@ -9,7 +9,7 @@ from ascend_store.core.backend import Backend, Result
 from ascend_store.core.errors import StoreError
 from ascend_store.core.pages import Tier
 from ascend_store.node.tiers import child_calls
-from ascend_store.node.tiers.child_messages import LANES, TierCall, TierOp, TierState
+from ascend_store.node.tiers.child_messages import TierCall, TierOp, TierState, max_calls
 from ascend_store.protocol.wire import FatalError
 from tests.simulation.kernel import Executor, Process, Signal, kernel
 from tests.simulation.sockets import Wire
@@ -111,7 +111,7 @@ class TierProcess:
         node.process.on_exit.append(self._process.kill)
         self._on_message, self._is_connected = on_message, True
         self._replies = Wire(lambda reply: loop.post(partial(self._forward, reply)))
-        self._calls = []
+        self._calls, self._lanes = [], start.lanes
         self._call_arrived = Signal()
         self._scratch = np.empty(child_calls.SCRATCH_BYTES, np.uint8)
         kernel.spawn(self._process, self._serve)
@@ -145,7 +145,7 @@ class TierProcess:
             self._call_arrived.wait_for(lambda: self._calls)
             call = self._calls.pop(0)
             if call.op not in lanes:
-                lanes[call.op] = Executor(LANES[call.op])
+                lanes[call.op] = Executor(max_calls(self._lanes, call.op))
             lanes[call.op].submit(self._call, backend, call)
 
     def _call(self, backend, call):

@@ -10,6 +10,7 @@ In the node's process:
   `write_back` copies saved pages to the tiers. `layout_registry` tracks the stored layouts.
 - All of them send their calls through `tier_client`, which owns one tier's child, the deadlines
   and the circuit breaker. `processes` creates the clients, and shuts them down.
+- `child_group` makes several processes act as that one child, for a library that needs them.
 - `segment_owner` supervises the child whose memory this host contributes to the backend.
 - `direct_ranks` tracks the ranks that use direct transfer. They read and write the backend's
   metadata for a node whose own client can move no data.

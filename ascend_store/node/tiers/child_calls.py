@@ -1,20 +1,38 @@
 """Carries out the node's calls on a backend. This code runs in a tier's child process."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from itertools import islice
 
+from ascend_store.backend.driver import Lanes
 from ascend_store.core import shard_format
 from ascend_store.core.backend import Backend, Result
 from ascend_store.core.pages import split_keys
 from ascend_store.node.tiers.child_messages import TierCall, TierOp, TierReply
 from ascend_store.storage import layout_directory, page_io, slots
+from ascend_store.storage.bounce_buffer import BounceBuffer, RegistrationError
 from ascend_store.storage.local_backend import LocalBackend
 
 # Calls of different kinds run at once, so each kind has its own part of the scratch memory.
 _SLOTS_OFFSET = layout_directory.SCRATCH_BYTES
 _PROBE_OFFSET = _SLOTS_OFFSET + slots.SCRATCH_BYTES
 SCRATCH_BYTES = _PROBE_OFFSET + page_io.PROBE.size_bytes
+_MAX_BOUNCED_GETS, _MAX_BOUNCED_PUTS = 16, 4
+"""The bounce buffers have room for at most this many full calls, or 384 MiB in all."""
+
+
+def bounce_buffers(backend: Backend, lanes: Lanes) -> dict[TierOp, BounceBuffer]:
+    """Return the bounce buffers for gets and for puts, or none if the backend needs none. They are
+    separate so that a late write after a failed get cannot spoil a value that is being stored.
+    """
+    if not backend.needs_registration:
+        return {}
+    get_bytes = min(lanes.num_gets, _MAX_BOUNCED_GETS) * page_io.GET_BYTES
+    put_bytes = min(lanes.num_puts, _MAX_BOUNCED_PUTS) * page_io.PUT_BYTES
+    return {
+        TierOp.GET: BounceBuffer(backend, get_bytes),
+        TierOp.PUT: BounceBuffer(backend, put_bytes),
+    }
 
 
 def run(
@@ -23,11 +41,13 @@ def run(
     call: TierCall,
     scratch: int = 0,
     sleep: Callable[[float], None] = time.sleep,
+    bounce: Mapping[TierOp, BounceBuffer] | None = None,
 ) -> TierReply:
     """Carry out one call, and return its reply. This blocks for as long as the backend does.
 
     `base_address` is where the node's memory is mapped. `scratch` is the address of `SCRATCH_BYTES`
-    of memory for metadata. Both regions are registered with the backend.
+    of memory for metadata, which is registered if the backend needs that. `bounce` has the result
+    of `bounce_buffers`.
     """
     reply = TierReply(id=call.id, results=bytes([Result.OK]))
     keys, shape = call.keys, call.shape
@@ -35,13 +55,15 @@ def run(
     match call.op:
         case TierOp.EXISTS | TierOp.PEEK:
             reply.results = page_io.exists(backend, keys, shape, peek=call.op is TierOp.PEEK)
-        case TierOp.PUT:
-            reply.results = page_io.put(backend, keys, shape, addresses, call.saved_at, sleep)
-            reply.refusal = backend.refusal
-        case TierOp.GET:
-            results, reply.saved_at = page_io.get(backend, keys, shape, addresses, call.saved_since)
-            reply.results = results
-            reply.tainted = any(page_io.is_tainted(backend, result) for result in set(results))
+        case TierOp.PUT | TierOp.GET if bounce:
+            try:
+                with bounce[call.op].slots(len(addresses), shape.size_bytes) as slots_at:
+                    _move_pages(backend, call, reply, addresses, sleep, slots_at)
+            except RegistrationError as error:
+                result = Result.FULL if call.op is TierOp.PUT else Result.FAILED
+                reply.results, reply.refusal = bytes([result]) * len(addresses), str(error)
+        case TierOp.PUT | TierOp.GET:
+            _move_pages(backend, call, reply, addresses, sleep)
         case TierOp.REMOVE:
             reply.results = page_io.remove(backend, keys, shape)
         case TierOp.LIST:
@@ -54,10 +76,48 @@ def run(
         case TierOp.SLOTS:
             reply.records = slots.run(backend, scratch + _SLOTS_OFFSET, call.slot_call)
         case TierOp.PROBE:
-            _, reply.refusal = page_io.round_trip(backend, scratch + _PROBE_OFFSET)
+            reply.refusal = _probe(backend, scratch + _PROBE_OFFSET, bounce or {})
     if isinstance(backend, LocalBackend):
         _run_local_part(backend, call, reply)
     return reply
+
+
+def _move_pages(
+    backend: Backend,
+    call: TierCall,
+    reply: TierReply,
+    addresses: list[int],
+    sleep: Callable[[float], None],
+    bounce_addresses: list[int] | None = None,
+) -> None:
+    """Carry out a `PUT` or a `GET`, and fill in `reply`."""
+    if call.op is TierOp.PUT:
+        reply.results = page_io.put(
+            backend, call.keys, call.shape, addresses, call.saved_at, sleep, bounce_addresses
+        )
+        reply.refusal = backend.refusal
+        return
+    reply.results, reply.saved_at = page_io.get(
+        backend,
+        call.keys,
+        call.shape,
+        addresses,
+        call.saved_since,
+        bounce_addresses=bounce_addresses,
+    )
+    if bounce_addresses is None:
+        reply.tainted = any(page_io.is_tainted(backend, result) for result in set(reply.results))
+
+
+def _probe(backend: Backend, address: int, bounce: Mapping[TierOp, BounceBuffer]) -> str:
+    """Return why the backend cannot store and fetch pages, or an empty string if it can."""
+    try:
+        for buffer in bounce.values():
+            with buffer.slots(1, page_io.PROBE.size_bytes):
+                pass
+    except RegistrationError as error:
+        return str(error)
+    return page_io.round_trip(backend, address)[1]
 
 
 def take_evicted_keys(backend: LocalBackend) -> bytes:

@@ -17,6 +17,7 @@ from contextlib import contextmanager
 
 import msgspec
 
+from ascend_store.backend.driver import Lanes
 from ascend_store.core import shard_format
 from ascend_store.core.backend import Backend, one_line
 from ascend_store.core.pages import KEY_BYTES
@@ -24,16 +25,18 @@ from ascend_store.ipc.channel import Channel
 from ascend_store.ipc.shared_memory import SharedMapping
 from ascend_store.node.tiers import child_calls
 from ascend_store.node.tiers.child_messages import (
-    LANES,
     DiskEvicted,
     FromTier,
     StartTier,
     TierCall,
+    TierOp,
     TierState,
     ToTier,
+    max_calls,
 )
 from ascend_store.protocol.wire import FatalError, MemoryReady
 from ascend_store.settings import load_settings
+from ascend_store.storage.bounce_buffer import BounceBuffer
 from ascend_store.storage.local_backend import LocalBackend
 from ascend_store.storage.tier_config import driver_of
 from ascend_store.utils import logs
@@ -49,6 +52,7 @@ class _TierProcess:
         self._send_lock = threading.RLock()
         self._memory_ready = threading.Condition()
         self._ready_bytes = 0
+        self._bounce: dict[TierOp, BounceBuffer] = {}
         self._scratch = ctypes.c_char.from_buffer(mmap.mmap(-1, child_calls.SCRATCH_BYTES))
 
     def run(self) -> None:
@@ -69,19 +73,20 @@ class _TierProcess:
                     start.lend_bytes, lambda n: self._send(TierState(figures={"lent_bytes": n}))
                 )
             else:
-                self._serve(driver.connect(settings.tier_timeout), not driver.needs_device)
+                backend = driver.connect(settings.tier_timeout)
+                self._serve(backend, start.lanes, moves_data=not driver.needs_device)
 
-    def _serve(self, backend: Backend, moves_data: bool) -> None:
+    def _serve(self, backend: Backend, lanes: Lanes, moves_data: bool) -> None:
         # A service manager signals all processes, but the node needs this one for its shutdown.
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
         assert self._channel.descriptor is not None
         memory = SharedMapping(self._channel.descriptor)
-        if moves_data:
-            backend.register(memory.address, memory.size_bytes)
+        self._bounce = child_calls.bounce_buffers(backend, lanes)
+        if moves_data and backend.needs_registration:
             backend.register(ctypes.addressof(self._scratch), child_calls.SCRATCH_BYTES)
         # Test the connection with a shard's name, since the login may be allowed no other names.
         backend.exists([shard_format.name(bytes(KEY_BYTES), 0, b"")])
-        lanes = {op: ThreadPoolExecutor(count) for op, count in LANES.items()}
+        threads = {op: ThreadPoolExecutor(max_calls(lanes, op)) for op in TierOp}
         figures, populating = None, True
         while not self._channel.ended:
             previous_figures, figures = figures, backend.status()
@@ -90,7 +95,7 @@ class _TierProcess:
                 self._send(TierState(figures=figures))
             for message in self._receive(0.001 if populating else 0.1):
                 if isinstance(message, TierCall):
-                    lanes[message.op].submit(self._run_call, backend, memory.address, message)
+                    threads[message.op].submit(self._run_call, backend, memory.address, message)
                 elif isinstance(message, MemoryReady):
                     with self._memory_ready:
                         self._ready_bytes = message.size_bytes
@@ -105,7 +110,8 @@ class _TierProcess:
             with self._memory_ready:
                 self._memory_ready.wait_for(lambda: self._ready_bytes >= end)
         with self._exit_on_error():
-            reply = child_calls.run(backend, base_address, call, ctypes.addressof(self._scratch))
+            scratch = ctypes.addressof(self._scratch)
+            reply = child_calls.run(backend, base_address, call, scratch, bounce=self._bounce)
             # Evictions go first, since this call may have stored an evicted page again.
             self._send_evictions(backend)
             self._send(reply)

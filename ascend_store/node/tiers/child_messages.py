@@ -8,6 +8,7 @@ from enum import Enum, auto
 from math import inf
 from typing import Any
 
+from ascend_store.backend.driver import Lanes
 from ascend_store.core.pages import KEY_BYTES, LayoutEntry, PageShape, Tier
 from ascend_store.protocol.eviction_scores import EvictionScores
 from ascend_store.protocol.slot_call import Records, SlotCall
@@ -39,10 +40,12 @@ class TierOp(Enum):
     """List up to `count` of the pages that the disk holds, with each page's name, key and size."""
 
 
-LANES = dict.fromkeys(TierOp, 1) | {TierOp.EXISTS: 2, TierOp.PEEK: 2, TierOp.PUT: 2, TierOp.GET: 4}
-"""For each kind of call, how many threads a tier's child process has to run such calls. Each kind
-has its own threads, so a call never waits for a call of another kind.
-"""
+def max_calls(lanes: Lanes, op: TierOp) -> int:
+    """Return how many calls of this kind a tier runs at once. Each kind has its own threads, so a
+    call never waits for a call of another kind.
+    """
+    counts = {TierOp.GET: lanes.num_gets, TierOp.PUT: lanes.num_puts}
+    return counts.get(op, 2 if op in (TierOp.EXISTS, TierOp.PEEK) else 1)
 
 
 class StartTier(Message, kw_only=True):
@@ -56,6 +59,7 @@ class StartTier(Message, kw_only=True):
     tier: Tier
     settings: dict[str, Any]
     node_pid: int
+    lanes: Lanes = Lanes()
     lend_bytes: int = 0
 
 

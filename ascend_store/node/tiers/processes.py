@@ -16,6 +16,7 @@ from ascend_store.node.invalidation.membership import NodeIdentity
 from ascend_store.node.memory.region import MemoryRegion
 from ascend_store.node.node import Node
 from ascend_store.node.runtime import NodeRuntime
+from ascend_store.node.tiers.child_group import ChildGroup
 from ascend_store.node.tiers.child_messages import StartTier
 from ascend_store.node.tiers.segment_owner import SegmentOwner
 from ascend_store.node.tiers.tier_client import GetScores, TierClient
@@ -23,10 +24,24 @@ from ascend_store.node.tiers.write_back import DISK_SHARE, WriteBack
 from ascend_store.settings import Settings
 from ascend_store.storage.tier_config import bytes_to_lend
 from ascend_store.utils import host_memory
+from ascend_store.utils.cores import num_usable_cores
 
 logger = logging.getLogger(__name__)
 
 _CLOSE_S = 2.0
+# A lane mostly waits, so even a small host gains from a few. At 2 GB/s each, 32 fill 400 Gbit/s.
+_MIN_DEFAULT_LANES, _MAX_DEFAULT_LANES = 4, 32
+_MEMORY_BYTES_PER_LANE = 2 << 30
+
+
+def default_num_lanes(memory_bytes: int) -> int:
+    """Return the default of `backend_lanes` for a node with a memory tier of this size.
+
+    Client processes and bounce buffers take memory beside that tier, so a small node on a large
+    host gets few lanes, and stays within its container's limit.
+    """
+    num_lanes = min(num_usable_cores(), memory_bytes // _MEMORY_BYTES_PER_LANE, _MAX_DEFAULT_LANES)
+    return max(num_lanes, _MIN_DEFAULT_LANES)
 
 
 class NodeConfig(NamedTuple):
@@ -70,17 +85,21 @@ class TierProcesses:
         for tier, driver in config.drivers.items():
             for note in driver.notes:
                 logger.info("%s", note)
-            start = StartTier(tier=tier, settings=settings.as_given(), node_pid=os.getpid())
+            lanes = driver.lanes(settings.backend_lanes or default_num_lanes(memory.size_bytes))
+            start = StartTier(
+                tier=tier, settings=settings.as_given(), node_pid=os.getpid(), lanes=lanes
+            )
             spawn = partial(runtime.spawn_tier_process, loop, start, memory.descriptor)
             tier_client = TierClient(
                 tier,
                 driver.label,
-                spawn,
+                partial(ChildGroup, spawn, lanes, self._clock),
                 settings.tier_timeout,
                 memory.size_bytes,
                 self._clock,
                 moves_data=not driver.needs_device,
                 eviction_scores=eviction_scores,
+                lanes=lanes,
             )
             self.tier_clients.append(tier_client)
             size = bytes_to_lend(driver, settings, config.num_local_ranks)

@@ -8,20 +8,21 @@ from dataclasses import dataclass, field
 from math import inf
 from typing import Any, NamedTuple
 
+from ascend_store.backend.driver import Lanes
 from ascend_store.core.backend import Result
 from ascend_store.core.pages import KEY_BYTES, LayoutEntry, PageShape, Tier
 from ascend_store.core.reasons import Reason
-from ascend_store.ipc.child_process import ChildProcess
+from ascend_store.ipc.child_process import ChildHandle
 from ascend_store.ipc.pending_calls import PendingCalls
 from ascend_store.ipc.supervised_process import Spawn, terminate
 from ascend_store.node.tiers.child_messages import (
-    LANES,
     DiskEvicted,
     FromTier,
     TierCall,
     TierOp,
     TierReply,
     TierState,
+    max_calls,
 )
 from ascend_store.protocol.eviction_scores import EvictionScores
 from ascend_store.protocol.slot_call import OnRecords, SlotCall
@@ -42,10 +43,9 @@ gets a call of its own.
 # A call's timeout grows with its size at these rates, so that a slow tier is not declared down.
 _SLOWEST_BYTES_PER_S = 4 << 20
 _SLOWEST_KEYS_PER_S = 10_000
-# A new child has this long to connect, plus the time to register the node's memory at this rate.
 _CONNECT_S = 15.0
-_REGISTER_BYTES_PER_S = 1 << 30
 _PROBE_INTERVAL_S = 1.0
+_MIN_CALLS_PER_WINDOW = 4
 _SCORED_OPS = (TierOp.EXISTS, TierOp.PUT, TierOp.GET)
 
 Action = Callable[[], None]
@@ -75,7 +75,7 @@ class _PendingCall(NamedTuple):
 class _Child:
     """One child process of a tier, and its calls in flight."""
 
-    process: ChildProcess
+    process: ChildHandle
     started_at: float
     pending: PendingCalls[_PendingCall]
     connected_at: float | None = None
@@ -109,6 +109,7 @@ class TierClient:
         clock: Callable[[], float],
         moves_data: bool = True,
         eviction_scores: GetScores | None = None,
+        lanes: Lanes | None = None,
     ) -> None:
         """Start the tier's first child process.
 
@@ -118,6 +119,7 @@ class TierClient:
         """
         self.tier = tier
         self.label = label
+        self.lanes = lanes or Lanes()
         self.moves_data = moves_data
         """Whether this client can read and write values in the tier. It is False under direct
         transfer, where the ranks move the data and this client can only check which keys the tier
@@ -211,12 +213,13 @@ class TierClient:
         """Return how many pages of this shape the next `PUT` or `GET` call may carry. Return 0 if
         the tier is down, or if so much is in flight that the caller must wait for a call to finish.
         """
-        calls = self._in_flight(op)
+        calls, num_lanes = self._in_flight(op), max_calls(self.lanes, op)
         window = min(self.speeds[op].bytes_per_s * WINDOW_S, self._capacity_bytes / 4)
         room = window - sum(pending.size_bytes for pending in calls)
-        if not self.accepts_calls or len(calls) >= LANES[op] or (calls and room < shape.size_bytes):
+        if not self.accepts_calls or len(calls) >= num_lanes or (calls and room < shape.size_bytes):
             return 0
-        return max(1, int(min(room, window / 4, CALL_BYTES[op])) // shape.size_bytes)
+        lane_share = window / max(_MIN_CALLS_PER_WINDOW, num_lanes)
+        return max(1, int(min(room, lane_share, CALL_BYTES[op])) // shape.size_bytes)
 
     def call(
         self, op: TierOp, keys: bytes, shape: PageShape, offsets: Sequence[int], on_done: OnDone
@@ -327,6 +330,7 @@ class TierClient:
             "state": "up" if self.is_connected else "connecting" if self.accepts_calls else "down",
             "error": self.error,
             "pid": self._serving.process.pid if self._serving else None,
+            "lanes": self.lanes.num_gets,
             "unrecorded_invalidations": self.num_unrecorded,
             "retired_bytes": sum(child.retired_bytes for child in self._children),
             **{f"{op}_bytes_per_s": None if s == inf else round(s) for op, s in speeds.items()},
@@ -338,7 +342,7 @@ class TierClient:
 
     def _deadline(self, child: _Child) -> float:
         if child.connected_at is None:
-            return child.started_at + _CONNECT_S + self._capacity_bytes / _REGISTER_BYTES_PER_S
+            return child.started_at + _CONNECT_S
         return child.pending.next_deadline(peer_ready_at=child.connected_at)
 
     def _is_replaced(self, child: _Child) -> bool:
@@ -363,7 +367,7 @@ class TierClient:
         self._children.append(child)
         return child
 
-    def _on_message(self, process: ChildProcess, message: FromTier) -> None:
+    def _on_message(self, process: ChildHandle, message: FromTier) -> None:
         child = next((each for each in self._children if each.process is process), None)
         if child is None or child.is_killed:
             return

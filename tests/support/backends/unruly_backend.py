@@ -80,6 +80,35 @@ class Unruly(Backend):
                 item.view()[:] = b"!" * item.size_bytes
 
 
+class Registering(Unruly):
+    """Moves only registered memory, as RDMA does. It lists each region's size in the file
+    `registered`. The file `fault-register` says how the registration of over 1 MiB goes wrong.
+    """
+
+    def __init__(self, folder):
+        super().__init__(folder)
+        self._regions = []
+
+    def register(self, address, size_bytes):
+        if size_bytes > 1 << 20 and (how := self._fault("fault-register")):
+            self._is_over.wait(600 * (how == "hangs"))
+            raise OSError("cannot lock that much memory")
+        self._regions.append(range(address, address + size_bytes))
+        with (self._folder / "registered").open("a") as file:
+            print(size_bytes, file=file)
+
+    def _put(self, items):
+        return super()._put(self._checked(items))
+
+    def _get_into(self, items):
+        return super()._get_into(self._checked(items))
+
+    def _checked(self, items):
+        for _, start, size_bytes in items:
+            assert any(start in each and start + size_bytes <= each.stop for each in self._regions)
+        return items
+
+
 class MetadataOnly(Unruly):
     def register(self, *_):
         os.abort()
@@ -93,6 +122,9 @@ class UnrulyDriver(Driver):
     def __init__(self, address, env):
         scheme, _, folder = address.partition("://")
         self._folder, self.needs_device = Path(folder), scheme == "unruly+device"
+        self._client = {"unruly+device": MetadataOnly, "unruly+rdma": Registering}.get(
+            scheme, Unruly
+        )
         self.device_protocol = "its link" * self.needs_device
 
     can_lend = True
@@ -103,7 +135,7 @@ class UnrulyDriver(Driver):
 
     def connect(self, timeout_s):
         threading.Event().wait(600 * (self._folder / "silent").exists())
-        return (MetadataOnly if self.needs_device else Unruly)(self._folder)
+        return self._client(self._folder)
 
     def connect_in_engine(self, timeout_s, device, lend_bytes):
         if (self._folder / "absent").exists():
