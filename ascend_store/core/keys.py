@@ -135,6 +135,7 @@ class KeyChain:
         spans_nodes: bool = False,
         request_id: str = "",
         is_repeat: bool = False,
+        is_refresh: bool = False,
     ) -> LookupRequest:
         """Return a new request for every page that could serve a prompt of `num_tokens`."""
         spec, scope = self.spec, self.scope
@@ -155,6 +156,7 @@ class KeyChain:
             num_tokens=num_tokens,
             adapter=scope.adapter_id,
             is_repeat=is_repeat,
+            is_refresh=is_refresh,
         )
 
     def _copy_hashes(self, start: int, stop: int, step: int) -> NDArray[np.uint64] | None:

@@ -81,6 +81,11 @@ class LookupRequest(Message, tag="Lookup", kw_only=True):
     that are still being saved. The node answers a repeat, but leaves it out of its statistics and
     does not mark the pages as used.
     """
+    is_refresh: bool = False
+    """Whether the node has been sent a lookup for this request before, because the request is still
+    queued or was preempted. That is no reuse of the prompt, so the node learns nothing from it. It
+    only delays the eviction of the found pages, and updates its record of why the request missed.
+    """
 
 
 class LookupResult(Message, tag="Found", kw_only=True):

@@ -14,6 +14,7 @@ from ascend_store.protocol.wire import MAX_MESSAGE_BYTES, Message, ProtocolError
 T = TypeVar("T")
 
 _HEADER_BYTES = 4
+_BUFFER_BYTES = 256 << 10
 _MIN_SOCKET_BUFFER_BYTES = 200 << 10
 """Slightly less than Linux's default size of a socket buffer. A message occupies up to twice its
 own size in that buffer, plus `_MESSAGE_OVERHEAD_BYTES`.
@@ -52,7 +53,7 @@ class Channel(Generic[T]):
         `may_have_been_full`.
         """
         self._decoder = decoder
-        self._buffer = memoryview(bytearray(1 << 18))
+        self._buffer = memoryview(bytearray(_BUFFER_BYTES))
         self._received = bytearray()
         self._unsent = bytearray()
 
@@ -89,11 +90,16 @@ class Channel(Generic[T]):
         del self._unsent[:sent]
         return True
 
-    def fill(self) -> bool:
-        """Read from the socket once. Return whether any bytes had arrived."""
+    def fill(self, max_bytes: int = _BUFFER_BYTES) -> bool:
+        """Read from the socket once, and return whether any bytes had arrived. Read no more than
+        `max_bytes`, unless it takes more to complete a partly received message.
+        """
+        if self._received:
+            message_bytes = _HEADER_BYTES + int.from_bytes(self._received[:_HEADER_BYTES], "little")
+            max_bytes = max(max_bytes, message_bytes - len(self._received))
         try:
             size, rights, _, _ = self.sock.recvmsg_into(
-                [self._buffer], socket.CMSG_LEN(4), socket.MSG_CMSG_CLOEXEC
+                [self._buffer[:max_bytes]], socket.CMSG_LEN(4), socket.MSG_CMSG_CLOEXEC
             )
         except BlockingIOError:
             self.may_have_been_full |= self._occupied_bytes >= _MIN_SOCKET_BUFFER_BYTES

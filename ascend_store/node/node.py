@@ -134,7 +134,7 @@ class Node:
             return
         self.latencies["lookup"].add(self._clock() - started_at)
 
-        # 4. Mark the matched pages as used, and let the eviction policy learn from the lookup.
+        # 4. Mark the matched pages as used, and let the eviction policy learn from a new request.
         if not has_waited:
             self._touch(session, request, match)
 
@@ -149,7 +149,8 @@ class Node:
         used = self.memory.touch(request, match)
         for write_back in self.write_backs:
             write_back.on_used(used)
-        self._observers.on_lookup(session.info, request)
+        if not request.is_refresh:
+            self._observers.on_lookup(session.info, request)
 
     # Save
 

@@ -52,14 +52,15 @@ class NodeObserver(RuleObserver):
     def on_lookup(self, engine: wire.EngineInfo | None, lookup: wire.LookupRequest) -> None:
         """Called for each lookup, right after the eviction policy has processed it. The lookup's
         search of the lower tiers may still be running. It is not called for a lookup that is marked
-        as a repeat of an earlier one.
+        as a repeat or a refresh of an earlier one.
         """
 
     def on_lookup_answered(
         self, engine: wire.EngineInfo | None, lookup: wire.LookupRequest, found: wire.LookupResult
     ) -> None:
         """Called after the node has sent an engine the result, `found`, of its lookup. It is not
-        called for a lookup that is marked as a repeat of an earlier one.
+        called for a lookup that is marked as a repeat of an earlier one. It is called for a refresh
+        (`is_refresh`), which an observer must not count as another request.
         """
 
     def on_save(self, pages: PageRun) -> None:

@@ -31,6 +31,10 @@ used, because no operator has set memory aside for it. A served node pre-faults 
 as soon as it starts.
 """
 _MAX_BACKLOG_BYTES = 4 << 20
+_READ_BYTES_WITH_TIERS = 32 << 10
+"""How much a node with lower tiers reads from one client in a turn of its main loop. While the node
+worked through a whole burst of lookups, the tiers' replies would lie unread and seem to be late.
+"""
 _ACCEPT_PAUSE_S = 0.25
 _BUSY_POLL_S, _IDLE_POLL_S = 0.02, 0.25
 
@@ -176,7 +180,10 @@ class NodeServer:
         channel = client.channel
         channel.flush()
         if channel.backlog < _MAX_BACKLOG_BYTES:
-            channel.fill()
+            if self.node.tier_clients:
+                channel.fill(_READ_BYTES_WITH_TIERS)
+            else:
+                channel.fill()
         try:
             for request in () if client.refused else channel.take():
                 self._handle(client, request)

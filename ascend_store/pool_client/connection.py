@@ -106,6 +106,10 @@ class Connection:
             self.check()
         return self._answers.get(request_id)
 
+    def awaits_reply(self, request_id: int) -> bool:
+        """Return whether `reply_to` would return None."""
+        return not (request_id in self._answers or self.ended or self.is_late)
+
     def is_slow(self, request_id: int) -> bool:
         """Return whether the reply to this request is likely to take a while, so that the caller
         should not block for it.

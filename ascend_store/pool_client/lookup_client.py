@@ -174,6 +174,10 @@ class NodeLookupClient:
         result.mode = connection.mode
         return result
 
+    def is_pending(self, ticket: int, wait_s: float) -> bool:
+        connection = self._tickets[ticket].connection
+        return connection.awaits_reply(ticket) and (wait_s <= 0 or connection.is_slow(ticket))
+
     def prefetch(self, pages: PageRun) -> None:
         if self._direct is None:
             with suppress(PoolError):

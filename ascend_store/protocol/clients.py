@@ -55,6 +55,11 @@ class LookupClient(Protocol):
     def poll_lookup(self, ticket: int, wait_s: float) -> LookupResult | None:
         """Return a lookup's result, or None if it has not come within `wait_s`."""
 
+    def is_pending(self, ticket: int, wait_s: float) -> bool:
+        """Return whether `poll_lookup` would return None without blocking, if nothing has arrived
+        since the client last read from the node. This does no I/O.
+        """
+
     def prefetch(self, pages: PageRun) -> None:
         """Ask the node to fetch the first few of these pages from a lower tier, if it can."""
 

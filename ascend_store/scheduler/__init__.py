@@ -5,6 +5,7 @@ has no thread, and it is handed its clock and its client, so a simulation can dr
 
     request.py            the engine's description of a request, and the scheduler's state for it
     pending_lookup.py     a request's lookup, from its arrival to its admission
+    lookup_refresher.py   refreshes the lookups at the front of the queue, ahead of their admission
     prefill_rate.py       whether loading from a slow tier beats computing
     miss_attribution.py   attributes the tokens that missed to the reasons in `core/reasons.py`
     save_plan.py          which pages of a request to save, and when

@@ -20,6 +20,10 @@ wait, the request would be put off to the next engine step, which usually takes 
 """
 FRESH_S = 1.0
 """The TTL of a lookup's result. A request that is still queued then is looked up again."""
+OUTDATED_FAILURE_S = 2 * FRESH_S
+"""The age at which a lookup's failure no longer says anything about the state of the pool. The
+lookups that are refreshed after each `FRESH_S` do not reach that age.
+"""
 _MARGIN_S = 0.05
 """The time by which recomputing a stored prefix must beat fetching it, for the scheduler to choose
 recomputing. The margin exists because computing also takes the device from other requests.
@@ -58,10 +62,12 @@ class PendingLookup:
         control: ControlState,
         on_control: Callable[[str, int, Mode], None],
         now: float,
+        announced_salt: bytes = b"",
     ) -> None:
         """Send the lookup.
 
         `on_control` receives each result's namespace, epoch and mode, and must update `control`.
+        `announced_salt` is that attribute of the request's previous lookup, if it had one.
         """
         self.chain = chain
         self.num_tokens = num_tokens
@@ -77,7 +83,11 @@ class PendingLookup:
         """Why the node gave no result or did not reserve the hit, or None if neither has failed."""
         self.num_seen_tokens: int | None = None
         """The node's estimate of how many leading tokens an earlier prompt shared with this one.
-        Only the first result sets it, since a resent lookup would match its own first attempt.
+        A refresh does not set it, since that would match the request's own first lookup.
+        """
+        self.announced_salt = announced_salt
+        """The salt of the keys under which the node has been sent this request, or empty. Further
+        lookups of keys with that salt are refreshes, from which the node learns nothing.
         """
         self.farthest = Tier.BACKEND
         """The farthest tier that the last `choose_hit` allowed. Pages beyond it were too slow to
@@ -89,30 +99,60 @@ class PendingLookup:
         """Whether to take the longest hit, however slow its tier is."""
         self.asked_at = self._waits_until = now
         self._ticket: int | None = None
+        self._is_refresh = False
         self._reservation: _Reservation | None = None
+        self._may_await_retry = True
+        """Whether the request may still wait for a second lookup, in place of an outdated failure.
+        It does so only once, so that a pool which keeps failing cannot keep delaying it.
+        """
         self._send(now)
 
     @property
     def is_in_flight(self) -> bool:
         return self._ticket is not None
 
+    def is_awaited(self, now: float) -> bool:
+        """Return whether `poll` would return False without blocking, unless the reply has arrived
+        since the client last read its socket. Unlike `poll`, this does no I/O.
+        """
+        if self.result is not None or self._ticket is None:
+            return False
+        return self._pool.is_pending(self._ticket, self._waits_until - now)
+
+    def refresh(self, now: float) -> bool:
+        """Send the lookup again if its result is older than `FRESH_S`, and return whether it was
+        sent. This never blocks, and `poll` does not block for the reply either.
+        """
+        if now <= self.asked_at + FRESH_S:
+            return False
+        self._receive(now)
+        if self._ticket is not None or self._control.is_behind(self.chain.scope):
+            return False
+        self._send(now, wait_s=0)
+        return True
+
     def repeat(self, now: float) -> None:
         """Send the lookup again, to find pages that a prefill engine is still saving. `poll` does
         not block for the reply to a repeated lookup.
         """
-        self._send(now, is_repeat=True)
+        self._send(now, wait_s=0, is_repeat=True)
 
     def poll(self, now: float) -> bool:
         """Receive the node's reply, and return whether `choose_hit` may be called.
 
         The lookup is sent again if its result is older than `FRESH_S`, or if its namespace has been
-        invalidated. This blocks for up to `BRIEF_WAIT_S` after each send. A lookup that has failed
-        counts as ready, and gives no hit.
+        invalidated. This blocks for up to `BRIEF_WAIT_S` after each send. Until the reply comes,
+        the previous result stands.
+
+        A lookup that has failed counts as ready, and gives no hit. But if it failed longer than
+        `OUTDATED_FAILURE_S` ago, the request waits for the new reply, as a new request would.
         """
         self._receive(now)
         if self._ticket is None and now > self.asked_at + FRESH_S:
             self._send(now)
             self._receive(now)
+        if self._ticket is not None and self._may_await_retry and self._has_outdated_failure(now):
+            self.result, self._may_await_retry = None, False
         if self._control.is_behind(self.chain.scope):
             self._restart_at_current_epoch(now)
             self._receive(now)
@@ -188,6 +228,12 @@ class PendingLookup:
         self._drop_ticket()
         self._drop_reservation()
 
+    def _has_outdated_failure(self, now: float) -> bool:
+        """Return whether the node or a tier failed to answer the last lookup, some time ago."""
+        if self.result is None or not (self.error or self.result.error):
+            return False
+        return now > self.result_asked_at + OUTDATED_FAILURE_S
+
     def _hit_within(self, farthest: Tier, result: LookupResult, num_local: int) -> Hit:
         return find_hit(self.chain.spec, result.within(farthest), self.num_tokens, num_local)
 
@@ -222,20 +268,25 @@ class PendingLookup:
         self.chain = HashChain(old.spec, old.shards, self._control.current(old.scope), old.hashes)
         self._send(now)
 
-    def _send(self, now: float, is_repeat: bool = False) -> None:
-        self.asked_at = now
-        self._waits_until = now if is_repeat else now + BRIEF_WAIT_S
+    def _send(self, now: float, wait_s: float = BRIEF_WAIT_S, is_repeat: bool = False) -> None:
+        """Send the lookup. For the next `wait_s`, `_receive` blocks for the reply."""
+        self.asked_at, self._waits_until = now, now + wait_s
+        self._is_refresh = self.announced_salt == self.chain.scope.prefix
         request = self.chain.lookup_request(
             self.chain.shards.layout_entry,
             self.num_tokens,
             spans_nodes=self.chain.shards.spans_nodes,
             request_id=self._request_id,
             is_repeat=is_repeat,
+            is_refresh=self._is_refresh,
         )
         try:
             self._ticket = self._pool.start_lookup(request)
         except PoolError as error:
-            self.result, self.error = LookupResult(), error.reason
+            self._fail(error.reason)
+        else:
+            if not is_repeat:
+                self.announced_salt = self.chain.scope.prefix
 
     def _receive(self, now: float) -> None:
         if self._ticket is None:
@@ -243,15 +294,20 @@ class PendingLookup:
         try:
             result = self._pool.poll_lookup(self._ticket, self._waits_until - now)
         except PoolError as error:
-            self.result, self.error = LookupResult(), error.reason
+            self._fail(error.reason)
         else:
             if result is None:
                 return
             self.result, self.error, self.result_asked_at = result, None, self.asked_at
             self._on_control(self.chain.scope.namespace.id, result.epoch, result.mode)
-            if self.num_seen_tokens is None:
+            if self.num_seen_tokens is None and not self._is_refresh:
                 self.num_seen_tokens = result.num_seen * self.chain.spec.alignment
         self._drop_ticket()
+
+    def _fail(self, reason: Reason) -> None:
+        self.result, self.error, self.result_asked_at = LookupResult(), reason, self.asked_at
+        if reason is Reason.NODE_DOWN:
+            self.announced_salt = b""  # The next node will not know of this request.
 
     def _drop_ticket(self) -> None:
         if self._ticket is not None:

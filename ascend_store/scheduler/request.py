@@ -57,6 +57,8 @@ class RequestState:
     info: RequestInfo
     lookup: PendingLookup | None = None
     """The lookup while the request waits for admission, at first or after a preemption."""
+    announced_salt: bytes = b""
+    """`PendingLookup.announced_salt` of the request's previous lookup."""
     num_local: int = 0
     """The number of tokens that the engine's own prefix cache had, as of the last call of
     `get_num_new_matched_tokens`.

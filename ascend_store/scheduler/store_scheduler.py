@@ -20,6 +20,7 @@ from ascend_store.protocol.hints import Hint
 from ascend_store.protocol.request_stats import RequestStats
 from ascend_store.scheduler.control_state import ControlState
 from ascend_store.scheduler.job_tracker import BlockManager, JobTracker, OnSaved
+from ascend_store.scheduler.lookup_refresher import LookupRefresher
 from ascend_store.scheduler.miss_attribution import all_missed
 from ascend_store.scheduler.pending_lookup import PendingLookup, ReservationStatus
 from ascend_store.scheduler.plugins import SchedulerPlugin
@@ -91,6 +92,7 @@ class StoreScheduler:
         self._plugins = list(plugins)
         self._page_trackers = [plugin for plugin in plugins if plugin.tracks_pages]
         self._requests: dict[str, RequestState] = {}
+        self._refresher = LookupRefresher()
         self._prefill_rate = PrefillRateEstimator()
         self._next_poll = clock() + _POLL_INTERVAL_S
         self._next_probe = -inf
@@ -158,7 +160,8 @@ class StoreScheduler:
             return  # vLLM calls a second time when the load has ended
         for plugin in self._plugins:
             plugin.on_admit(request, lookup, policy, self.control.mode)
-        request.lookup, request.was_admitted = None, True
+        self._detach_lookup(request)
+        request.was_admitted = True
         start = request.num_local + num_external
         request.prefill_start, request.prefill_started_at = start, None
         misses = request.misses(lookup, start)
@@ -211,6 +214,7 @@ class StoreScheduler:
         if (request := self._requests.pop(request_id, None)) is not None:
             if request.lookup is not None:
                 request.lookup.close()
+                self._detach_lookup(request)
             if num_tokens >= request.info.num_tokens:
                 request.time_prefill(self._prefill_rate, self._clock())
             if request.saver is not None:
@@ -229,6 +233,7 @@ class StoreScheduler:
         """Return the loads and saves started since the last call. Every rank must get each."""
         if self._clock() > self._next_poll:
             self.poll_node()
+        self._refresher.step(self._clock())
         self._send_stats()
         return self.jobs.take_jobs()
 
@@ -254,6 +259,14 @@ class StoreScheduler:
                 plugin.on_pages_removed(removed, self._clock())
 
     # Queries.
+
+    def awaits_lookup(self, request_id: str) -> bool:
+        """Return whether the request waits for a lookup that had no reply when the node's socket
+        was last read. This is much cheaper than `get_num_new_matched_tokens`, but the caller must
+        see to it that the socket is read, as `poll_node` does.
+        """
+        request = self._requests.get(request_id)
+        return bool(request and request.lookup and request.lookup.is_awaited(self._clock()))
 
     def load_failed(self, request_id: str) -> bool:
         return request_id in self._requests and self._requests[request_id].load_failed
@@ -317,7 +330,8 @@ class StoreScheduler:
         lookup.choose_hit(0)  # nothing is loaded, but pages in too slow a tier must be saved again
         self.awaiting_keys.remove(info.id)
         lookup.close()
-        request.lookup, request.was_admitted = None, True
+        self._detach_lookup(request)
+        request.was_admitted = True
         plan = request.plan_saves(lookup, sources, policy, start=0, fork=0)
         if plan is not None and self.control.mode is not Mode.OFF:
             request.saver = self._make_saver(request, plan)
@@ -362,6 +376,7 @@ class StoreScheduler:
             if before.scope is info.scope and before.num_tokens == info.num_tokens:
                 return request, request.lookup
             request.lookup.close()
+            self._detach_lookup(request)
         request.forget_blocks()
         if self._page_trackers:
             self.poll_node()  # so that a removal from before the lookup cannot undo its result
@@ -376,7 +391,9 @@ class StoreScheduler:
             control=self.control,
             on_control=self._on_control,
             now=self._clock(),
+            announced_salt=request.announced_salt,
         )
+        self._refresher.add(info.id, lookup)
         if (
             info.transfer
             and isinstance(info.transfer, TransferReceiver)
@@ -386,6 +403,12 @@ class StoreScheduler:
             lookup.takes_any_tier = True
             request.receiver.start(lookup)
         return request, lookup
+
+    def _detach_lookup(self, request: RequestState) -> None:
+        """Stop treating the request as waiting for its lookup. This does not close the lookup."""
+        if request.lookup is not None:
+            request.announced_salt, request.lookup = request.lookup.announced_salt, None
+            self._refresher.remove(request.info.id)
 
     def _has_pages_to_load(self, hit: Hit) -> bool:
         """Return whether loading this hit would copy at least one page.

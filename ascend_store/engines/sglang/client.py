@@ -112,13 +112,13 @@ class BlockingPoolClient:
         hashes: Sequence[str],
         request: str = "",
         num_tokens: int = 0,
-        is_repeat: bool = False,
+        is_refresh: bool = False,
     ) -> list[LookupResult]:
         """Look up a prompt's pages, given by SGLang's page `hashes`, or raise `PoolError`.
 
-        Return one result for each of SGLang's host pools in `pools`, in the same order.
+        Return one result for each of SGLang's host pools in `pools`, in the same order. Set
+        `is_refresh` if the same request has been looked up before.
         """
-        is_repeat = is_repeat or self._ranks.own_rank > 0
         for _ in range(2):  # A retry uses the newer epoch from the first reply.
             epoch = self.control.epoch(namespace.id)
             lookups = [
@@ -127,7 +127,7 @@ class BlockingPoolClient:
                     pool,
                     request_id="" if number else request,
                     num_tokens=0 if number else num_tokens,
-                    is_repeat=is_repeat,
+                    is_refresh=is_refresh,
                 )
                 for number, pool in enumerate(pools)
             ]
@@ -244,14 +244,15 @@ class BlockingPoolClient:
         *,
         request_id: str = "",
         num_tokens: int = 0,
-        is_repeat: bool = False,
+        is_refresh: bool = False,
     ) -> LookupRequest:
         lookup = chain.lookup_request(
             pool.shards.layout_entry,
             num_tokens,
             spans_nodes=pool.shards.spans_nodes,
             request_id=request_id,
-            is_repeat=is_repeat,
+            is_repeat=self._ranks.own_rank > 0,  # Every rank looks up the same prompt.
+            is_refresh=is_refresh,
         )
         if pool.name != "kv" or self._ranks.stage:
             # In a shared layout directory, each host pool and pipeline stage would look like

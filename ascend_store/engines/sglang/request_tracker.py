@@ -47,6 +47,8 @@ class RequestTrace:
     """Whether the request's KV may be saved. If not, the node is not given the request's id, so
     that nobody can pin its pages or record its keys.
     """
+    was_looked_up: bool = False
+    """Whether the node has answered a lookup for this request, perhaps before a retraction."""
     match: PrefixMatch | None = None
     why_not_loaded: Reason = Reason.BYPASSED
     """The miss reason to report for pages that the lookup found, but that were not loaded.
@@ -81,7 +83,13 @@ class RequestTracker:
         if name not in traces or traces[name].request() is not req:
             num_tokens = len(req.origin_input_ids) + len(req.output_ids)
             request = weakref.ref(req, lambda _: traces.pop(name, None))
-            traces[name] = RequestTrace(name, num_tokens, request, not req.skip_radix_cache_insert)
+            traces[name] = RequestTrace(
+                name,
+                num_tokens,
+                request,
+                is_stored=not req.skip_radix_cache_insert,
+                was_looked_up=len(req.output_ids) > 0,
+            )
         return prefetch(req, *args, **kwargs)
 
     def around_lookup(self, query: Call, operation: Any, *args: object, **kwargs: object) -> Any:

@@ -308,8 +308,10 @@ class AscendPoolStorage(HiCacheStorage):
         request_fields = ("", 0)
         if trace is not None and self._is_leader:
             request_fields = (trace.id if trace.is_stored else "", trace.num_tokens)
-        is_repeat = bool(trace and trace.match)
-        replies = self._client.lookup(namespace, pools, chain, *request_fields, is_repeat)
+        is_refresh = trace is not None and trace.was_looked_up
+        replies = self._client.lookup(namespace, pools, chain, *request_fields, is_refresh)
+        if trace is not None:
+            trace.was_looked_up = True
 
         start, valid_ends = len(prefix_keys), {}
         for name, reply in zip(names, replies, strict=True):

@@ -39,6 +39,8 @@ class SharedPrefixTable(NodeObserver):
         earlier prompts as a fork, unless the prompt is a conversation's next turn. Also mark the
         key at which the prompt ends.
         """
+        if lookup.is_refresh:
+            return
         seen_bytes = found.num_seen * KEY_BYTES
         has_new_keys = seen_bytes < len(lookup.prefix)
         own_mark = zlib.crc32(lookup.request_id.encode()) | 2  # `hash` varies between processes.
@@ -47,7 +49,7 @@ class SharedPrefixTable(NodeObserver):
             mark = self._marks.get_one(last_seen)
             if _FORK < mark <= _MAX_MARK and has_new_keys:
                 self._marks.put_one(last_seen, _NO_MARK)  # A prompt has only one next turn.
-            elif mark != own_mark or not lookup.request_id:  # A queued request repeats its lookup.
+            elif mark != own_mark or not lookup.request_id:  # No request forks from itself.
                 self._marks.put_one(last_seen, _FORK)
         if has_new_keys:
             self._marks.put_one(lookup.prefix[-KEY_BYTES:], own_mark)

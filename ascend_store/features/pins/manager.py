@@ -150,6 +150,8 @@ class PinManager(NodeObserver, BackgroundTask):
         """If this lookup begins with a pinned prompt, and diverges from earlier lookups shortly
         after it, extend the pin to that position. The hits of later requests will end there.
         """
+        if lookup.is_refresh:
+            return  # The earlier lookup that it matches is its own.
         salt, fork = lookup.owner.salt, found.num_seen * KEY_BYTES
         for end, chains in self._by_end.get(salt, {}).items():
             if end < fork and (chain := chains.get(lookup.prefix[end - KEY_BYTES : end])):

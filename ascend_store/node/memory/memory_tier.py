@@ -134,10 +134,11 @@ class MemoryTier(LeasedMemory):
         """Record a lookup whose pages `match` has found: report it to the eviction policy, and mark
         the found pages as used. Of the short pages and of the checkpoints, only the last is marked.
         Return the rows of the marked pages.
+
+        A refresh is no reuse, so it only marks the pages.
         """
         _, pages, short_pages, checkpoints = match
         keys = unpack(request.prefix)
-        self._fork_detection.call(self.seen_prefixes.record, keys)
         # Refresh only the last short page and checkpoint, so that those of earlier turns age out.
         last = [rows[rows != NONE][-1:] for rows in (short_pages, checkpoints)]
         used = np.concatenate([pages[pages != NONE], *last])
@@ -152,7 +153,9 @@ class MemoryTier(LeasedMemory):
             checkpoint_rows=checkpoints,
             short_rows=last[0],
         )
-        self.eviction.on_lookup(access)
+        if not request.is_refresh:
+            self._fork_detection.call(self.seen_prefixes.record, keys)
+            self.eviction.on_lookup(access)
         self.eviction.on_read_expected(used)
         self.store.use(used)
         return used

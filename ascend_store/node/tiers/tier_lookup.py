@@ -1,8 +1,9 @@
 """The part of a lookup that queries the lower tiers. This is a state machine."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from math import inf
 from typing import NamedTuple
 
 import numpy as np
@@ -22,7 +23,8 @@ from ascend_store.node.plugins import Send
 from ascend_store.node.tiers.child_messages import TierOp
 from ascend_store.node.tiers.direct_ranks import DirectRankRegistry
 from ascend_store.node.tiers.layout_registry import LayoutDirectory, LayoutRegistry
-from ascend_store.node.tiers.tier_client import TierClient
+from ascend_store.node.tiers.lookup_bursts import QueryBatcher, SearchWindow, SharedCalls
+from ascend_store.node.tiers.tier_client import Action, TierClient
 from ascend_store.protocol import wire
 
 Positions = NDArray[np.intp]
@@ -79,6 +81,12 @@ class _PageLocations:
         if request.spans_nodes:
             self.tiers[:] = 0
         self._prefix, self._checkpoints = np.split(self.tiers, [len(found.prefix)])
+
+    @property
+    def num_missing_pages(self) -> int:
+        """About how many pages the first query of a tier asks for."""
+        keys_per_page = self.request.keys_per_page
+        return int(np.count_nonzero(self._prefix[keys_per_page - 1 :: keys_per_page] == 0))
 
     def rounds(self) -> Iterator[Positions]:
         """Yield the batches of keys to ask one tier about, each as an array of indices into `keys`.
@@ -176,6 +184,7 @@ class _RunningSearch:
     handle: TierSearch
     send_progress: Send | None
     directory: LayoutDirectory
+    arrived_at: float
     deadline: float
     dry_run: DryRun | None
     steps: Iterator[TierClient] = field(default_factory=lambda: iter(()))
@@ -237,9 +246,15 @@ class TierLookups:
         """The searches in progress. This is a dict used as an ordered set, so that searches time
         out in a reproducible order, which a `set` of objects would not give.
         """
+        self._window: SearchWindow[_RunningSearch] = SearchWindow()
+        self._shared_calls = SharedCalls(clock)
+        self._batchers = {tier_client: QueryBatcher(tier_client) for tier_client in tier_clients}
+        self._timed_out_at = -inf
+        self._timeout_reason: Reason | None = None
+        """The miss reason of the latest search that timed out, which it did at `_timed_out_at`."""
 
     def __len__(self) -> int:
-        return len(self._running)
+        return len(self._running) + len(self._window)
 
     def run(self, flow: Iterator[TierSearch]) -> None:
         """Advance `flow`, the generator that handles one lookup. If the generator yields a search
@@ -260,7 +275,11 @@ class TierLookups:
         ends.
 
         The result is set at once if no tier needs to be queried, and otherwise by the request's
-        deadline. `send_progress` is called with an `InProgress` before each call to a slow tier.
+        deadline. In a burst, the search may first wait for its turn. That wait does not count
+        toward the deadline, unless another search times out in the meantime.
+
+        `send_progress` identifies the client. It is called with an `InProgress` before the search
+        waits for its turn, and before each call to a slow tier.
         """
         if dry_run:
             directory = self._layout_registry.get(request.directory)
@@ -272,23 +291,23 @@ class TierLookups:
             found.incompatible_layouts = directory.incompatible_layouts(request.layout_entry)
             return TierSearch(found)
         search = _PageLocations(request, found, self._memory)
-        deadline = self._clock() + request.wait_s
+        now = self._clock()
         running = _RunningSearch(
             search=search,
             handle=TierSearch(),
             send_progress=send_progress,
             directory=directory,
-            deadline=deadline,
+            arrived_at=now,
+            deadline=now + request.wait_s,
             dry_run=dry_run,
         )
-        namespace = request.owner.namespace
-        is_unlisted = self.roster and not self.roster.may_trust_cached_epochs
-        if namespace and (is_unlisted or self.epochs.may_have_missed_invalidation(namespace)):
-            running.ticket = self.epochs.new_ticket()
-        running.cutoffs = self._memory.rules.cutoffs(namespace)
         running.steps = self._steps(running)
-        self._running[running] = None
-        self._resume(running)
+        is_crowded = len(self._window) > 0 or not self._window.has_room
+        if is_crowded and send_progress and any(map(len, search.rounds())):
+            send_progress(wire.InProgress(id=request.id))
+            self._window.enqueue(send_progress, running)
+        else:
+            self._begin(running)
         return running.handle
 
     def leave(self, has_engines: bool) -> None:
@@ -306,7 +325,8 @@ class TierLookups:
 
     def tick(self) -> None:
         """Do the periodic work: sync the layout directories, the roster and the epoch records with
-        the tiers where that is due, and end each search whose deadline has passed.
+        the tiers where that is due, end each search whose deadline has passed, and start the queued
+        searches for which there is room.
         """
         self._layout_registry.tick()
         if self.roster is not None:
@@ -315,7 +335,46 @@ class TierLookups:
         now = self._clock()
         for running in [running for running in self._running if now > running.deadline]:
             running.search.found.error = running.timeout_reason
+            if not running.dry_run:
+                self._timed_out_at, self._timeout_reason = now, running.timeout_reason
             self._finish(running)
+        if self._window:
+            self._advance_queue(now)
+
+    def _advance_queue(self, now: float) -> None:
+        """Start the queued searches that fit into the window.
+
+        While the tiers keep answering, a search's deadline counts from its start. Once a search has
+        timed out, those queued behind it keep the deadline that they arrived with, so a stalled
+        tier delays a burst no longer than it delays one lookup.
+        """
+
+        def keeps_deadline(queued: _RunningSearch) -> bool:
+            return queued.arrived_at <= self._timed_out_at
+
+        for queued in self._window.remove_oldest(lambda q: keeps_deadline(q) and now > q.deadline):
+            queued.search.found.error = self._timeout_reason
+            self._require_readings(queued)
+            self._finish(queued)
+        while (running := self._window.dequeue()) is not None:
+            if not keeps_deadline(running):
+                running.deadline = self._clock() + running.search.request.wait_s
+            self._begin(running)
+
+    def _begin(self, running: _RunningSearch) -> None:
+        self._running[running] = None
+        if not running.dry_run:
+            self._window.enter(running, running.search.num_missing_pages)
+        self._require_readings(running)
+        self._resume(running)
+
+    def _require_readings(self, running: _RunningSearch) -> None:
+        """Decide which records of invalidations the search must read before it reports a page."""
+        namespace = running.search.request.owner.namespace
+        is_unlisted = self.roster and not self.roster.may_trust_cached_epochs
+        if namespace and (is_unlisted or self.epochs.may_have_missed_invalidation(namespace)):
+            running.ticket = self.epochs.new_ticket()
+        running.cutoffs = self._memory.rules.cutoffs(namespace)
 
     def _steps(self, running: _RunningSearch) -> Iterator[TierClient]:
         """Carry out one search: read the namespace's epoch from the tiers, and then ask the disk
@@ -347,6 +406,7 @@ class TierLookups:
         """
         epochs, directory, request = self.epochs, running.directory, running.search.request
         namespace, resume = request.owner.namespace, partial(self._resume, running)
+        ticket = running.ticket
 
         def can_query(tier_client: TierClient) -> bool:
             return epochs.can_exchange(tier_client) and not tier_client.skip_reason(request.wait_s)
@@ -357,20 +417,37 @@ class TierLookups:
         backend = self._backend
         if backend and directory.has_unrecorded_pages is None and can_query(backend):
             self._expect_delay(running, backend)
-            self._layout_registry.look_for_unrecorded_pages(directory, backend, resume)
+            look = partial(self._layout_registry.look_for_unrecorded_pages, directory, backend)
+            self._share_call(running, ("unrecorded pages", directory), look)
             yield backend
         if directory.has_unrecorded_pages is not None:
             epochs.note_unrecorded_pages(namespace, directory.has_unrecorded_pages)
         for cutoff in running.cutoffs:
             epochs.use(cutoff)
         for name in (*running.cutoffs, namespace):
-            for tier_client in epochs.stale_tiers(
-                name, needs_new_reading=running.ticket is not None
-            ):
+            for tier_client in epochs.stale_tiers(name, needs_new_reading=ticket is not None):
+                call = ("epoch", name, tier_client)
+                if ticket is not None and can_query(tier_client):
+                    # A call in flight may be older than this search, but the next one cannot be.
+                    if self._shared_calls.join(call, request.wait_s, resume):
+                        self._expect_delay(running, tier_client)
+                        yield tier_client
+                    if tier_client is backend and epochs.was_read(name, ticket):
+                        continue
                 if can_query(tier_client):
                     self._expect_delay(running, tier_client)
-                    epochs.exchange(name, tier_client, resume)
+                    self._share_call(running, call, partial(epochs.exchange, name, tier_client))
                     yield tier_client
+
+    def _share_call(
+        self, running: _RunningSearch, name: Hashable, send: Callable[[Action], None]
+    ) -> None:
+        """Resume a search when the call for a tier's metadata with this name has ended. If another
+        search has not sent that call already, `send` sends it.
+        """
+        resume = partial(self._resume, running)
+        if not self._shared_calls.join(name, running.search.request.wait_s, resume):
+            self._shared_calls.send(name, send, resume)
 
     def _expect_delay(self, running: _RunningSearch, tier_client: TierClient) -> None:
         """Send the engine an `InProgress` if the next call to this tier is likely to be slow."""
@@ -383,9 +460,9 @@ class TierLookups:
         """Query one tier for the pages that are still absent, in each compatible layout."""
         search, directory, request = running.search, running.directory, running.search.request
         registry, rounds = self._layout_registry, search.rounds()
-        op, is_stale, refresh = TierOp.EXISTS, registry.is_stale, registry.exchange
+        is_stale, refresh = registry.is_stale, registry.exchange
         if dry_run := running.dry_run:
-            op, is_stale, refresh = TierOp.PEEK, registry.is_unread, registry.read
+            is_stale, refresh = registry.is_unread, registry.read
             if tier_client.tier is Tier.BACKEND and not tier_client.skip_reason(request.wait_s):
                 rounds = (
                     search.apply_cached(dry_run.in_backend, positions) for positions in rounds
@@ -394,7 +471,8 @@ class TierLookups:
             if number == 0 and is_stale(directory, tier_client):
                 if not self._prepare_call(running, tier_client):
                     return
-                refresh(directory, tier_client, partial(self._resume, running))
+                call = (refresh, directory, request.layout_entry, tier_client)
+                self._share_call(running, call, partial(refresh, directory, tier_client))
                 yield tier_client
             is_checkpoint = int(positions[0] >= len(search.found.prefix))
             for layout, num_shards, _ in directory.readable_by(request.layout_entry):
@@ -405,7 +483,11 @@ class TierLookups:
                     return
                 shape = PageShape((1,) * num_shards[is_checkpoint], layout)
                 on_done = partial(self._on_tier_reply, running, tier_client, absent, layout)
-                tier_client.call(op, search.keys[absent].tobytes(), shape, (), on_done)
+                keys = search.keys[absent].tobytes()
+                if dry_run:
+                    tier_client.call(TierOp.PEEK, keys, shape, (), on_done)
+                else:
+                    self._batchers[tier_client].ask(running, keys, shape, on_done)
                 yield tier_client
 
     def _prepare_call(self, running: _RunningSearch, tier_client: TierClient) -> bool:
@@ -442,7 +524,7 @@ class TierLookups:
         positions: Positions,
         layout: bytes,
         results: bytes,
-        _: object,
+        _: object = None,
     ) -> None:
         if running in self._running:
             is_present = np.frombuffer(results, np.uint8) == Result.OK
@@ -459,7 +541,10 @@ class TierLookups:
 
     def _finish(self, running: _RunningSearch) -> None:
         """Set the search's result, and resume the lookup that waits for it."""
-        del self._running[running]
+        self._running.pop(running, None)
+        self._window.leave(running)
+        for batcher in self._batchers.values():
+            batcher.cancel(running)
         handle = running.handle
         handle.result = self._result(running)
         if handle.waiting_flow is not None:
@@ -467,6 +552,8 @@ class TierLookups:
 
     def _result(self, running: _RunningSearch) -> wire.LookupResult:
         found, namespace = running.search.to_result(), running.search.request.owner.namespace
+        if self._fleet_membership and self._fleet_membership.has_expired:
+            return _all_missing(found, Reason.FLEET_DOWN)
         if running.ticket is not None and not self.epochs.was_read(namespace, running.ticket):
             return _all_missing(found, found.error or Reason.BACKEND_DOWN)
         found.incompatible_layouts = running.directory.incompatible_layouts(

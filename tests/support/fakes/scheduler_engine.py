@@ -60,6 +60,9 @@ class FakeIndex:
             raise PoolError(self.failure)
         return None if self.silent else self.answers[ticket]
 
+    def is_pending(self, ticket: int, wait_s: float) -> bool:
+        return self.silent and not self.failure
+
     def prefetch(self, run) -> None:
         self.prefetched.append(run)
 
