@@ -8,6 +8,7 @@ In the node's process:
 
 - `tier_lookup` finds out which pages the tiers have, `fetch` brings pages into memory, and
   `write_back` copies saved pages to the tiers. `layout_registry` tracks the stored layouts.
+- `lookup_bursts` limits how many lookups query the tiers at once, and merges their calls.
 - All of them send their calls through `tier_client`, which owns one tier's child, the deadlines
   and the circuit breaker. `processes` creates the clients, and shuts them down.
 - `child_group` makes several processes act as that one child, for a library that needs them.
