@@ -6,6 +6,7 @@ docs/reference/settings.md both take their text from the field.
 
 import difflib
 import functools
+import json
 import logging
 import os
 import re
@@ -14,7 +15,7 @@ from dataclasses import dataclass, field, fields
 from decimal import Decimal
 from enum import Enum
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from ascend_store.compat import tomllib
 from ascend_store.core.errors import SettingsError
@@ -108,6 +109,13 @@ def _path(value: object) -> Path:
     if not _text(value) or "\0" in _text(value):
         raise ValueError("expected a path")
     return Path(_text(value)).expanduser().absolute()
+
+
+def _paths(value: object) -> tuple[Path, ...]:
+    """Return the paths in a list, or one path. No character of a path separates it from another."""
+    if not isinstance(value, list | tuple):
+        return (_path(value),)
+    return tuple(map(_path, value))
 
 
 def _address(value: object) -> str:
@@ -241,12 +249,14 @@ class Settings:
             guide="guides/engines/request-hints.md#keep",
         ),
     )
-    disk: Path | None = field(
-        default=None,
+    disk: tuple[Path, ...] = field(
+        default=(),
         metadata=_spec(
-            _path,
+            _paths,
             Reader.NODE,
-            "The folder of the disk tier. It needs `disk_size` too.",
+            "The folder of the disk tier, or one folder on each of several drives. For several, "
+            "repeat the flag or give a list. It needs `disk_size` too.",
+            default_text="none",
             guide="guides/storage/disk.md",
         ),
     )
@@ -255,7 +265,7 @@ class Settings:
         metadata=_spec(
             parse_size,
             Reader.NODE,
-            "The most space that the disk tier may use. It needs `disk` too.",
+            "The most space that the disk tier may use in each folder. It needs `disk` too.",
         ),
     )
     backend: str = field(
@@ -587,9 +597,15 @@ class Settings:
         ),
     )
 
+    @property
+    def disk_capacity_bytes(self) -> int:
+        """The size of the whole disk tier, which is 0 if there is none."""
+        return len(self.disk) * (self.disk_size or 0)
+
     def as_given(self) -> dict[str, object]:
         """Return JSON values from which `load_settings` rebuilds these settings elsewhere."""
-        return {name: str(v) if isinstance(v, Path) else v for name, v in vars(self).items()}
+        given = {name: str(v) if isinstance(v, Path) else v for name, v in vars(self).items()}
+        return given | {"disk": list(map(str, self.disk))}
 
 
 SPECS: dict[str, SettingSpec] = {each.name: each.metadata["spec"] for each in fields(Settings)}
@@ -646,11 +662,22 @@ def _from_env(env: Mapping[str, str]) -> dict[str, object]:
         if not variable.startswith(_PREFIX) or not value:
             continue
         name = variable.removeprefix(_PREFIX).lower()
-        if name in SPECS or name == "config":
+        if name in SPECS and SPECS[name].parse is _paths and re.match(r'\[\s*"', value):
+            found[name] = _json_list(variable, value)
+        elif name in SPECS or name == "config":
             found[name] = value
         elif name not in _NOT_SETTINGS and not _SERVICE_LINK.search(variable):
             _warn_once(variable)
     return found
+
+
+def _json_list(variable: str, value: str) -> object:
+    try:
+        return json.loads(value)
+    except (ValueError, RecursionError):
+        raise SettingsError(
+            f'setting {variable} is not a JSON list: expected one such as ["/mnt/a", "/mnt/b"]'
+        ) from None
 
 
 @functools.cache
@@ -691,12 +718,15 @@ def _parse_all(values: Mapping[str, object], where: Callable[[str], str]) -> dic
 
 def _parse(parse: Callable[[object], Any], value: object, where: str) -> Any:
     # These two errors do not repeat the value, which may be a URL with a password.
-    if len(text := str(value)) > _MAX_VALUE_CHARS:
-        raise SettingsError(
-            f"setting {where} is {len(text):,} characters: expected at most {_MAX_VALUE_CHARS:,}"
-        )
-    if re.search("[\ud800-\udfff]", text):
-        raise SettingsError(f"setting {where} is not valid text: expected UTF-8")
+    is_list = parse is _paths and isinstance(value, list | tuple)
+    for text in map(str, cast(list[object], value) if is_list else [value]):
+        if len(text) > _MAX_VALUE_CHARS:
+            raise SettingsError(
+                f"setting {where} is {len(text):,} characters: "
+                f"expected at most {_MAX_VALUE_CHARS:,}"
+            )
+        if re.search("[\ud800-\udfff]", text):
+            raise SettingsError(f"setting {where} is not valid text: expected UTF-8")
     try:
         return parse(value)
     except (ValueError, RuntimeError) as error:  # pathlib raises the latter for an unknown ~user

@@ -65,7 +65,7 @@ class ServeFlags:
     memory: Annotated[str | None, _setting_option("memory", "SIZE")] = None
     eviction: Annotated[str | None, _setting_option("eviction", "learned|lru")] = None
     max_keep: Annotated[str | None, _setting_option("max_keep", "TIME")] = None
-    disk: Annotated[str | None, _setting_option("disk", "DIR")] = None
+    disk: Annotated[list[str] | None, _setting_option("disk", "DIR")] = None
     disk_size: Annotated[str | None, _setting_option("disk_size", "SIZE")] = None
     backend: Annotated[str | None, _setting_option("backend", "URL")] = None
     backend_memory: Annotated[str | None, _setting_option("backend_memory", "SIZE")] = None
@@ -101,7 +101,7 @@ def serve(
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # or numpy starts a thread for each core
     from ascend_store.service import node_process
 
-    given = vars(flags) | {"insecure": flags.insecure or None}
+    given = vars(flags) | {"insecure": flags.insecure or None, "disk": flags.disk or None}
     if as_json:
         given["log_format"] = "json"
     node_process.run(load_settings(given), embedded=False)

@@ -3,7 +3,7 @@
 import errno
 import logging
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from functools import partial
 from pathlib import Path
@@ -47,11 +47,11 @@ class _RuleFileWriter:
     Each writer has its own thread, so that a stalled disk does not delay the other copies.
     """
 
-    def __init__(self, folder: Path, prepare: Callable[[], None], disk: Path | None) -> None:
+    def __init__(self, folder: Path, prepare: Callable[[], None], disk: Sequence[Path]) -> None:
         """Create the writer of the rule file in `folder`.
 
         `prepare` is called before each write. It must create the folder if it is missing, and raise
-        if the node may not write there. `disk` is the disk tier's folder, from which pages are
+        if the node may not write there. `disk` has the disk tier's folders, from which pages are
         deleted if the file system is full.
         """
         self.folder = folder
@@ -122,7 +122,7 @@ class RuleRecorder:
     That includes the rules that an operator made, and the epochs that the node learnt elsewhere.
 
     The file in the state folder is the primary copy, and an operator's change fails unless it is
-    written there. The copies in the admin folder and the disk's folder are spares. They help when
+    written there. The copies in the admin folder and the disk's folders are spares. They help when
     the state folder is lost with its container, while one of those folders is a volume.
     """
 
@@ -209,8 +209,8 @@ class RuleRecorder:
 
 def _spare_preparer(settings: Settings, folder: Path) -> Callable[[], None]:
     """Return a function that creates and checks `folder`, so that a spare copy of the rule file can
-    be written there. `folder` is the admin folder or the disk tier's folder, and the function also
-    locks the latter.
+    be written there. `folder` is the admin folder or a folder of the disk tier, and the function
+    also locks the latter.
     """
     if folder == settings.admin_dir:
         return partial(prepare_admin, folder)

@@ -30,7 +30,7 @@ _READ_S = 5.0
 
 def folders(settings: Settings) -> list[Path]:
     """Return each folder in which the node keeps a copy of the rule file."""
-    named = (settings.state_dir, settings.admin_dir, settings.disk)
+    named = (settings.state_dir, settings.admin_dir, *settings.disk)
     return list(dict.fromkeys(each for each in named if each))
 
 
@@ -55,7 +55,7 @@ def load(settings: Settings) -> list[pb.Rule]:
             logger.warning("ignoring %s, since %s", path, error.strerror)
         except OSError as error:
             fault = f"cannot read {path}: {error.strerror or 'its disk does not answer'}"
-            if path.parent == settings.disk:
+            if path.parent in settings.disk:
                 logger.warning("%s", fault)
             else:
                 faults.append(fault)
@@ -90,7 +90,7 @@ def encode(rules: Iterable[pb.Rule]) -> bytes:
 
 
 def claim_disk(lock: private_files.Lock) -> None:
-    """Lock the disk tier's folder, or raise `OSError` if another node has locked it.
+    """Lock a folder of the disk tier, or raise `OSError` if another node has locked it.
 
     Otherwise two nodes with the same `disk` setting would read each other's rules.
     """

@@ -14,7 +14,7 @@ import os
 import socket
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -62,10 +62,10 @@ class StateFolder:
     The folder belongs to this node once `acquire` has returned True.
     """
 
-    def __init__(self, path: Path, disk: Path | None, root: Path | None = None) -> None:
+    def __init__(self, path: Path, disk: Sequence[Path], root: Path | None = None) -> None:
         """Describe the state folder at `path`, without creating or locking it.
 
-        `disk` is the disk tier's folder, from which pages are deleted if the file system is full.
+        `disk` has the disk tier's folders, from which pages are deleted if the file system is full.
         `root` is the parent of `path`, or None if `path` is not in a default location, as with the
         setting `state_dir`. `acquire` makes `path` and `root` accessible to this user only.
         """
@@ -195,7 +195,7 @@ def _name(settings: Settings) -> str:
     return digest(str(settings.dir.resolve()))[:16]
 
 
-def _claim_given(path: Path, disk: Path | None) -> StateFolder:
+def _claim_given(path: Path, disk: Sequence[Path]) -> StateFolder:
     state = StateFolder(path, disk)
     try:
         if _acquire_by(state, time.monotonic() + _PREDECESSOR_S):
@@ -214,13 +214,12 @@ def _default_roots(settings: Settings) -> Iterator[Path]:
         with suppress(OSError, RuntimeError):  # A container's user may have no home.
             if Path.home().stat().st_uid == os.geteuid():
                 roots.append(Path.home() / ".local/state/ascend-store")
-    if settings.disk:
-        roots.append(settings.disk / "state")
+    roots += [folder / "state" for folder in settings.disk]
     roots.append(_LASTING_TEMPORARY_FOLDER / f"ascend-store-{os.geteuid()}-state")
     return (root for root in roots if not root.resolve().is_relative_to(settings.dir.resolve()))
 
 
-def _claim_existing(root: Path, name: str, disk: Path | None) -> StateFolder | None:
+def _claim_existing(root: Path, name: str, disk: Sequence[Path]) -> StateFolder | None:
     """Lock and return the existing state folder under `root` whose recorded host best matches this
     host. Return None if no folder matches, or if other nodes have locked all that do.
     """
@@ -245,7 +244,7 @@ def _claim_existing(root: Path, name: str, disk: Path | None) -> StateFolder | N
     return None
 
 
-def _claim_new(root: Path, name: str, disk: Path | None) -> StateFolder:
+def _claim_new(root: Path, name: str, disk: Sequence[Path]) -> StateFolder:
     state = StateFolder(root / f"{name}-{uuid.uuid4().hex[:8]}", disk, root)
     try:
         if not state.acquire():

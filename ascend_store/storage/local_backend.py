@@ -1,10 +1,24 @@
 """The extra interface of a backend that belongs to a single node."""
 
 from abc import abstractmethod
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Mapping
+from typing import TypedDict
 
 from ascend_store.core.backend import Backend
+from ascend_store.core.pages import LayoutEntry
 from ascend_store.protocol.eviction_scores import EvictionScores
+from ascend_store.storage import layout_directory, page_io
+from ascend_store.storage.layout_directory import DirectoryEntries
+
+
+class FolderStatus(TypedDict):
+    """The state of one of a disk tier's several folders, as in the admin API's `DiskFolder`."""
+
+    path: str
+    error: str
+    used_bytes: int
+    capacity_bytes: int
+    is_scanning: bool
 
 
 class LocalBackend(Backend):
@@ -35,3 +49,23 @@ class LocalBackend(Backend):
 
         `names` maps a page's position in `scores` to the name of one of its shards.
         """
+
+    def exchange(
+        self,
+        scratch: int,
+        directory: bytes,
+        ours: Mapping[LayoutEntry, int],
+        superseded: Collection[LayoutEntry] = (),
+    ) -> DirectoryEntries | None:
+        """Call `layout_directory.exchange` on each part of the backend that has its own records,
+        and return all of their entries.
+        """
+        return layout_directory.exchange(self, scratch, directory, ours, superseded)
+
+    def probe(self, scratch: int) -> str:
+        """Call `page_io.round_trip` on each part of the backend. Return what failed, or ""."""
+        return page_io.round_trip(self, scratch)[1]
+
+    def folders(self) -> list[FolderStatus]:
+        """Return the state of each folder, if there are several. This must not block."""
+        return []

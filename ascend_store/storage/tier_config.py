@@ -1,32 +1,43 @@
 """Turns the settings into drivers for the lower tiers, and checks those settings."""
 
 import os
-import threading
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from ascend_store.backend.driver import Driver, open_driver
+from ascend_store.backend.driver import Driver, Lanes, open_driver
 from ascend_store.core.backend import Backend
 from ascend_store.core.errors import SettingsError
 from ascend_store.core.pages import Tier
 from ascend_store.settings import Settings, format_size
 from ascend_store.storage import disk
 
+_MAX_DISK_LANES = 32
+
 
 class _DiskDriver(Driver):
-    def __init__(self, folder: Path, size_bytes: int) -> None:
-        self._folder, self._size_bytes = folder, size_bytes
-        self.label = f"{format_size(size_bytes)} in {folder}"
+    def __init__(self, folders: Sequence[Path], size_bytes: int) -> None:
+        self._folders, self._size_bytes = folders, size_bytes
+        where = ", ".join(sorted(map(str, folders)))
+        if len(folders) > 1:
+            where = f"each of {where}"
+        self.label = f"{format_size(size_bytes)} in {where}"
 
     def connect(self, timeout_s: float) -> Backend:
-        return disk.DiskBackend(self._folder, self._size_bytes)
+        if len(self._folders) > 1:
+            return disk.DriveSet(self._folders, self._size_bytes, timeout_s)
+        return disk.DiskBackend(self._folders[0], self._size_bytes)
+
+    def lanes(self, num_lanes: int) -> Lanes:
+        """Return four gets and two puts for each folder. `num_lanes` is only for the backend."""
+        num_gets = min(4 * len(self._folders), _MAX_DISK_LANES)
+        return Lanes(num_gets=num_gets, num_puts=num_gets // 2)
 
 
 def driver_of(tier: Tier, settings: Settings) -> Driver | None:
     """Return the driver for a lower tier, or None if the settings do not ask for that tier."""
     if tier is Tier.BACKEND:
         return open_driver(settings.backend) if settings.backend else None
-    if settings.disk is None or settings.disk_size is None:
+    if not settings.disk or settings.disk_size is None:
         return None
     return _DiskDriver(settings.disk, settings.disk_size)
 
@@ -36,10 +47,10 @@ def checked_drivers(settings: Settings) -> dict[Tier, Driver]:
 
     Raise `SettingsError` for any mistake that can be found without the network.
     """
-    if (settings.disk is None) != (settings.disk_size is None):
+    if (not settings.disk) != (settings.disk_size is None):
         raise SettingsError("settings disk and disk_size go together: give both, or neither")
-    if settings.disk is not None:
-        _check_disk(settings.disk, settings.tier_timeout)
+    if settings.disk:
+        disk.check_all(settings.disk, settings.tier_timeout)
     drivers = {
         tier: driver for tier in (Tier.DISK, Tier.BACKEND) if (driver := driver_of(tier, settings))
     }
@@ -82,22 +93,3 @@ def _check_transfer(settings: Settings, backend: Driver | None) -> None:
             f"setting transfer is node, but {backend.device_protocol} is bound to the device, "
             "which a node does not have; set transfer to direct, or use a host protocol such as tcp"
         )
-
-
-def _check_disk(folder: Path, timeout_s: float) -> None:
-    """Raise `SettingsError` if the disk tier cannot use this folder. The check runs on a thread and
-    is abandoned without an error after `timeout_s`, so that a stalled disk cannot block start-up.
-    """
-    errors = []
-
-    def check() -> None:
-        try:
-            disk.check(folder)
-        except SettingsError as error:
-            errors.append(error)
-
-    thread = threading.Thread(target=check, daemon=True)
-    thread.start()
-    thread.join(timeout_s)
-    if errors:
-        raise errors[0]

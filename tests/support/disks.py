@@ -54,3 +54,15 @@ def du(folder):
             with suppress(FileNotFoundError):
                 total += os.lstat(f"{parent}/{name}").st_blocks * 512
     return total
+
+
+def fail(patch, name, number, when=lambda *arguments: True):
+    """Make `os.NAME` fail with this errno whenever `when` accepts its arguments."""
+    real = getattr(os, name)
+
+    def call(*arguments, **options):
+        if when(*arguments):
+            raise OSError(number, os.strerror(number))
+        return real(*arguments, **options)
+
+    patch.setattr(os, name, call)

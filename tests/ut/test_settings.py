@@ -1,6 +1,7 @@
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -127,3 +128,40 @@ def test_the_default_folder_stays_where_it_is_while_no_byte_can_be_written(tmp_p
     command = ["sh", "-c", 'ulimit -f 0 && exec "$@"', "sh", sys.executable, "-B", "-c", program]
     output = subprocess.check_output(command, env=os.environ | {"TMPDIR": str(tmp_path)}, text=True)
     assert output == f"{tmp_path}\n"
+
+
+@pytest.mark.parametrize("name", ["/a,/b", "/a:/b", "/a b;c", "[kv]", "/mnt/['a']", '/["a"]'])
+def test_one_disk_folder_may_have_any_characters_in_its_name(name):
+    for settings in (
+        load_settings({"disk": name}, {}),
+        load_settings({}, {"ASCEND_STORE_DISK": name}),
+    ):
+        assert settings.disk == (Path(name).absolute(),)
+
+
+def test_several_disk_folders_are_a_list_in_every_source(tmp_path):
+    listed = '["/a", "/b,c"]'
+    (config := tmp_path / "config.toml").write_text(f"disk = {listed}\ndisk_size = '1GiB'")
+    for given, env in [
+        ({"config": config}, {}),
+        ({"disk": ["/a", Path("/b,c")], "disk_size": "1GiB"}, {"ASCEND_STORE_DISK": "/other"}),
+        ({}, {"ASCEND_STORE_DISK": listed, "ASCEND_STORE_DISK_SIZE": "1GiB"}),
+    ]:
+        settings = load_settings(given, env)
+        assert settings.disk == (Path("/a"), Path("/b,c"))
+        assert settings.disk_capacity_bytes == 2 << 30
+        assert load_settings(settings.as_given(), {}) == settings
+
+
+@pytest.mark.parametrize(
+    ("given", "env", "error"),
+    [
+        ({"disk": ["/a", ""]}, {}, "expected a path"),
+        ({"disk": [["/a"]]}, {}, "expected text"),
+        ({"disk": ["/a", "/\udcff"]}, {}, "expected UTF-8"),
+        ({}, {"ASCEND_STORE_DISK": '["/a", /b]'}, "ASCEND_STORE_DISK is not a JSON list"),
+    ],
+)
+def test_a_bad_list_of_disk_folders_is_refused(given, env, error):
+    with pytest.raises(SettingsError, match=error):
+        load_settings(given, env)

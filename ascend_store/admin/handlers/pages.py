@@ -185,7 +185,7 @@ def _write_back_all(context: HandlerContext) -> Iterator[Yield]:
             yield Yield.WAIT
         room = memory.capacity_bytes
         if write_back.tier_client.tier is Tier.DISK:
-            room = int(DISK_SHARE * (context.settings.disk_size or 0))
+            room = int(DISK_SHARE * context.settings.disk_capacity_bytes)
         for rows in memory.best_first(room):
             write_back.on_fetched(rows, is_stored=False)
             yield Yield.MORE

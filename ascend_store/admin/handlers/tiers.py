@@ -50,8 +50,6 @@ def _probe_tiers(context: HandlerContext, *_: object) -> Task[pb.ProbeTiersRespo
 
 def _probe(tier_client: TierClient) -> Task[str]:
     """Probe a tier through the node's own client. Return the error, or "" if the tier works."""
-    if tier_client.figures.get("scanning"):
-        return "it is still scanning its files, and accepts no writes until that is done"
     return (yield from _call(tier_client, TierCall(op=TierOp.PROBE))).refusal
 
 

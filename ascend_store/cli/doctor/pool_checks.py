@@ -101,6 +101,18 @@ def tiers(state: Json, probes: list[Json] | None) -> Iterator[Finding]:
             yield Finding("ok", tier.title(), f"{where} is up")
         else:
             yield Finding("warning", tier.title(), f"{where} was not probed", "Try again.")
+    yield from _disk_folders(state)
+
+
+def _disk_folders(state: Json) -> Iterator[Finding]:
+    """Check each folder of a disk tier that has several."""
+    for folder in state.get("disk", {}).get("folders", ()):
+        where = f"{folder['path']} on {state['node']}"
+        if folder["error"]:
+            text = f"{where} is down, so its pages are misses: {folder['error']}"
+            yield Finding("fault", "Disk", text, _TIER_REMEDIES["disk"])
+        else:
+            yield Finding("ok", "Disk", f"{where} is up")
 
 
 def fleet(nodes: list[Json], unreached: list[Json]) -> Iterator[Finding]:

@@ -24,7 +24,9 @@ def show(state: Json) -> None:
         ("node", _join(*about)),
         ("memory", _join(f"{_memory_use(state)} used", _sizes(state, "leased", "pinned"))),
         ("pages", f"{state['pages']:,} ({kinds})" if kinds else f"{state['pages']:,}"),
-        *((name, _tier(state[name])) for name in ("disk", "backend") if name in state),
+        ("disk", _tier(state["disk"]) if "disk" in state else ""),
+        *(("disk folder", _folder(each)) for each in state.get("disk", {}).get("folders", ())),
+        ("backend", _tier(state["backend"]) if "backend" in state else ""),
         *(("direct", f"process {rank['pid']}, {_tier(rank)}") for rank in state.get("direct", ())),
     ]
     if state.get("lent_bytes"):
@@ -113,6 +115,12 @@ def _engine(engine: Json) -> str:
         mode not in ("", "on") and f"switched {mode.replace('save_only', 'to save-only')}",
         f"{namespace} (private)" if is_private(engine) else namespace,
     )
+
+
+def _folder(folder: Json) -> str:
+    used = f"{format_size(folder['used_bytes'])} of {format_size(folder['capacity_bytes'])} used"
+    state = f"down: {folder['error']}" if folder["error"] else "up"
+    return _join(folder["path"], state, folder["is_scanning"] and "scanning its files", used)
 
 
 def _tier(tier: Json) -> str:

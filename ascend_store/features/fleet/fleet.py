@@ -94,7 +94,7 @@ class Fleet:
         self._outage = "it is not connected yet"
         """Why the fleet's Redis cannot be reached, or an empty string while it can be."""
         self._is_current = False
-        self._has_disk, self._renewed_at = settings.disk is not None, -inf
+        self._has_disk, self._renewed_at = bool(settings.disk), -inf
         self._report_state("connecting")
         self._runner = asyncio.create_task(self._run())
 

@@ -68,7 +68,10 @@ def run(
             reply.results = page_io.remove(backend, keys, shape)
         case TierOp.LIST:
             ours = dict(call.layout_entries)
-            found = layout_directory.exchange(backend, scratch, keys, ours, call.superseded)
+            if isinstance(backend, LocalBackend):
+                found = backend.exchange(scratch, keys, ours, call.superseded)
+            else:
+                found = layout_directory.exchange(backend, scratch, keys, ours, call.superseded)
             if found is None:
                 reply.results = bytes([Result.FAILED])
             else:
@@ -111,6 +114,8 @@ def _move_pages(
 
 def _probe(backend: Backend, address: int, bounce: Mapping[TierOp, BounceBuffer]) -> str:
     """Return why the backend cannot store and fetch pages, or an empty string if it can."""
+    if isinstance(backend, LocalBackend):
+        return backend.probe(address)
     try:
         for buffer in bounce.values():
             with buffer.slots(1, page_io.PROBE.size_bytes):

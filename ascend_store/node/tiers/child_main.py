@@ -87,12 +87,13 @@ class _TierProcess:
         # Test the connection with a shard's name, since the login may be allowed no other names.
         backend.exists([shard_format.name(bytes(KEY_BYTES), 0, b"")])
         threads = {op: ThreadPoolExecutor(max_calls(lanes, op)) for op in TierOp}
-        figures, populating = None, True
+        state, populating = None, True
         while not self._channel.ended:
-            previous_figures, figures = figures, backend.status()
-            if figures != previous_figures:
+            folders = backend.folders() if isinstance(backend, LocalBackend) else []
+            previous_state, state = state, TierState(figures=backend.status(), folders=folders)
+            if state != previous_state:
                 self._send_evictions(backend)
-                self._send(TierState(figures=figures))
+                self._send(state)
             for message in self._receive(0.001 if populating else 0.1):
                 if isinstance(message, TierCall):
                     threads[message.op].submit(self._run_call, backend, memory.address, message)

@@ -13,6 +13,7 @@ from ascend_store.core.pages import KEY_BYTES, LayoutEntry, PageShape, Tier
 from ascend_store.protocol.eviction_scores import EvictionScores
 from ascend_store.protocol.slot_call import Records, SlotCall
 from ascend_store.protocol.wire import FatalError, MemoryReady, Message
+from ascend_store.storage.local_backend import FolderStatus
 
 
 class TierOp(Enum):
@@ -100,6 +101,8 @@ class TierState(Message, kw_only=True):
     """
 
     figures: dict[str, int]
+    folders: Sequence[FolderStatus] = ()
+    """The state of each folder, if the tier is a disk with several."""
 
 
 class TierReply(Message, kw_only=True):

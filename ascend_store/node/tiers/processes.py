@@ -159,7 +159,7 @@ class TierProcesses:
             for write_back in node.write_backs
             if write_back.tier_client.tier is Tier.DISK
         ]
-        size_bytes = int(DISK_SHARE * (self._settings.disk_size or 0))
+        size_bytes = int(DISK_SHARE * self._settings.disk_capacity_bytes)
         for step in (WriteBack.restart_with, WriteBack.refresh_in_order):
             # A row is valid only until the next yield, so this loop does not yield. That delays no
             # engine, since the engines have disconnected.

@@ -28,6 +28,7 @@ from ascend_store.protocol.eviction_scores import EvictionScores
 from ascend_store.protocol.slot_call import OnRecords, SlotCall
 from ascend_store.protocol.wire import FatalError, MemoryReady
 from ascend_store.storage.layout_directory import DirectoryEntries, OnEntries
+from ascend_store.storage.local_backend import FolderStatus
 from ascend_store.storage.page_io import GET_BYTES, PUT_BYTES
 from ascend_store.storage.throughput import WINDOW_S, ThroughputEstimator
 from ascend_store.utils.circuit_breaker import CircuitBreaker
@@ -142,6 +143,7 @@ class TierClient:
         """
         self.counts: Counter[str] = Counter()
         self.latencies: dict[str, Histogram] = defaultdict(Histogram)
+        self._folders: Sequence[FolderStatus] = ()
         self._spawn = spawn
         self._timeout_s = timeout_s
         self._capacity_bytes = capacity_bytes
@@ -174,10 +176,8 @@ class TierClient:
 
     @property
     def knows_its_keys(self) -> bool:
-        """Whether a page that the tier reports as missing really is missing. This is False while
-        the tier is not connected, and while a disk is still scanning its files after a start.
-        """
-        return self.is_connected and not self.figures.get("scanning")
+        """Whether a page that the tier reports as missing really is missing."""
+        return self.is_connected
 
     @property
     def is_busy(self) -> bool:
@@ -335,6 +335,7 @@ class TierClient:
             "retired_bytes": sum(child.retired_bytes for child in self._children),
             **{f"{op}_bytes_per_s": None if s == inf else round(s) for op, s in speeds.items()},
             **self.figures,
+            **({"folders": self._folders} if self._folders and self.is_connected else {}),
         }
 
     def _in_flight(self, op: TierOp) -> list[_PendingCall]:
@@ -375,7 +376,7 @@ class TierClient:
             case FatalError():
                 self._fail_child(child, message.error)
             case TierState():
-                self.figures = message.figures
+                self.figures, self._folders = message.figures, message.folders
                 if child.connected_at is None:
                     child.connected_at = self._clock()
                     self._serving = child

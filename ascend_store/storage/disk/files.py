@@ -2,20 +2,26 @@
 
 import errno
 import fcntl
+import itertools
 import os
 import re
 import stat
+import sys
 import tempfile
+import threading
 import zlib
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
+import xxhash
+
 from ascend_store.core.backend import Item
-from ascend_store.core.errors import SettingsError, StoreError
+from ascend_store.core.errors import StoreError
 from ascend_store.core.math import cdiv
 from ascend_store.core.shard_format import VERSION
 from ascend_store.storage.disk.index import page_of
+from ascend_store.storage.disk.writer import DiskWriter
 from ascend_store.utils import private_files
 
 # A Path for each shard would cost more than the system call.
@@ -24,21 +30,9 @@ from ascend_store.utils import private_files
 NO_SPACE = (errno.ENOSPC, errno.EDQUOT)
 FAN_OUT = tuple(f"{number:02x}" for number in range(256))
 is_key = re.compile(r"[A-Za-z0-9_-]{1,255}").fullmatch
-_INCOMING = "incoming"
+_is_temporary = re.compile(r"incoming(-[0-9]+)?").fullmatch
+_SIZE_ATTRIBUTE = "user.ascend_store.size"
 _MAX_SPARE_BYTES = 64 << 20
-
-
-def check(folder: Path) -> None:
-    """Raise `SettingsError` if the folder cannot be used for the disk tier.
-
-    A full or failing disk raises nothing, because the node can still run with it, and merely has
-    fewer hits.
-    """
-    try:
-        os.close(_open_lock(folder / f"v{VERSION}"))
-    except OSError as error:
-        if error.errno not in (*NO_SPACE, errno.EIO):
-            raise SettingsError(f"setting disk: {_cannot_use(folder, error)}") from None
 
 
 def fan_out(key: str) -> str:
@@ -48,7 +42,7 @@ def fan_out(key: str) -> str:
 
 class DiskFiles:
     """Reads and writes the files in the disk tier's folder, which it locks for this process. Only
-    one thread at a time may change the folder's contents.
+    one thread at a time may change each subfolder.
     """
 
     def __init__(self, folder: Path) -> None:
@@ -56,7 +50,7 @@ class DiskFiles:
         self._root = str(root)
         self._lock = -1
         try:
-            self._lock = _open_lock(root)
+            self._lock = open_lock(root)
             fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             self._lock_stat = os.fstat(self._lock)
             block_bytes = os.fstatvfs(self._lock).f_frsize
@@ -65,12 +59,15 @@ class DiskFiles:
             raise StoreError(f"the disk tier's folder {folder} is in use by another node") from None
         except OSError as error:
             self.close()
-            raise StoreError(f"disk tier: {_cannot_use(folder, error)}") from None
+            raise StoreError(f"disk tier: {cannot_use(folder, error)}") from None
         # A network file system reports its transfer size instead of a block size.
         self._block_bytes = block_bytes if 4096 <= block_bytes <= 128 << 10 else 4096
         self.overhead_bytes = 0
         """The space that `du` counts besides the shards: the folders and the lock file."""
         self._overheads: dict[str, int] = {}
+        self._overhead_lock = threading.Lock()
+        self._writer = DiskWriter()
+        self._temporary_numbers = itertools.count()
 
     def close(self) -> None:
         if self._lock >= 0:
@@ -116,12 +113,36 @@ class DiskFiles:
         return usage.f_bavail * usage.f_frsize - spare_bytes
 
     def clean(self) -> None:
-        """Remove the temporary file of an interrupted write."""
-        try:
-            with suppress(FileNotFoundError):
-                os.unlink(f"{self._root}/{_INCOMING}")
-        finally:
-            self.measure(_INCOMING, "lock", ".", "..")
+        """Remove the temporary files of interrupted writes, and measure the folder's overhead. Call
+        this before the first write.
+        """
+        with os.scandir(self._root) as entries:
+            for entry in entries:
+                if _is_temporary(entry.name):
+                    self.discard(entry.name)
+        self.measure(*FAN_OUT, "lock", ".", "..")
+
+    def note_size(self, used_bytes: int) -> None:
+        """Leave the folder's size for `most_used_bytes` to find after a restart, if the file system
+        has extended attributes. The note is void once any program has added a file.
+        """
+        with suppress(OSError):
+            os.setxattr(self._root, _SIZE_ATTRIBUTE, b"%d %s" % (used_bytes, self._last_changes()))
+
+    def most_used_bytes(self) -> int:
+        """Return an upper bound on the space that the folder takes, without listing its files.
+
+        The bound is exact after a clean shutdown. Otherwise it is all that the file system holds,
+        which is close if the folder has a drive to itself.
+        """
+        with suppress(OSError, ValueError):
+            used_bytes, last_changes = os.getxattr(self._root, _SIZE_ATTRIBUTE).split()
+            if last_changes == self._last_changes():
+                return int(used_bytes)
+        usage = os.fstatvfs(self._lock)
+        if not usage.f_blocks:  # The file system does not report its size.
+            return sys.maxsize
+        return (usage.f_blocks - usage.f_bfree) * usage.f_frsize
 
     def measure(self, *names: str) -> None:
         """Update `overhead_bytes` with the current size of these entries of the folder."""
@@ -132,8 +153,9 @@ class DiskFiles:
                 size = 0
             except OSError:
                 continue
-            self.overhead_bytes += size - self._overheads.get(name, 0)
-            self._overheads[name] = size
+            with self._overhead_lock:
+                self.overhead_bytes += size - self._overheads.get(name, 0)
+                self._overheads[name] = size
 
     def keys(self, folder: str) -> Iterator[str]:
         """Yield the keys of the shards in one subfolder."""
@@ -165,28 +187,37 @@ class DiskFiles:
             return 0
         return found.st_size if stat.S_ISREG(found.st_mode) else 0
 
-    def write(self, item: Item, stamp: int) -> int:
-        """Write a shard's file atomically, with the mtime `stamp` in nanoseconds, and return the
-        disk space in bytes that it takes. After an error, call `clean`.
+    def stage(self, item: Item, stamp: int) -> tuple[str, int]:
+        """Write a shard to a new temporary file, with the mtime `stamp` in nanoseconds. Return the
+        file's name, for `publish` or `discard`, and the disk space in bytes that it takes.
         """
-        incoming = f"{self._root}/{_INCOMING}"
-        descriptor = os.open(incoming, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
+        name = f"incoming-{next(self._temporary_numbers)}"
+        descriptor = os.open(f"{self._root}/{name}", os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
         try:
-            rest = item.view()
-            while rest:
-                rest = rest[os.write(descriptor, rest) :]
-            os.utime(descriptor, ns=(stamp, stamp))
-            # This only starts the write-back. `touch` frees the cache later, when it is clean.
-            os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
-            cost = self._cost_of_file(os.fstat(descriptor))
-        finally:
-            os.close(descriptor)
+            try:
+                self._writer.write(descriptor, item)
+                os.utime(descriptor, ns=(stamp, stamp))
+                return name, self._cost_of_file(os.fstat(descriptor))
+            finally:
+                os.close(descriptor)
+        except OSError:
+            self.discard(name)
+            raise
+
+    def publish(self, name: str, key: str) -> None:
+        """Atomically make a temporary file the file of the shard `key`."""
         try:
-            os.rename(incoming, self._path(item.key))
+            os.rename(f"{self._root}/{name}", self._path(key))
         except FileNotFoundError:
-            os.mkdir(f"{self._root}/{fan_out(item.key)}", 0o700)
-            os.rename(incoming, self._path(item.key))
-        return cost
+            os.mkdir(f"{self._root}/{fan_out(key)}", 0o700)
+            os.rename(f"{self._root}/{name}", self._path(key))
+
+    def discard(self, name: str) -> None:
+        """Delete a temporary file. If that fails, the file counts toward `overhead_bytes`."""
+        try:
+            os.unlink(f"{self._root}/{name}")
+        except OSError:
+            self.measure(name)
 
     def open(self, key: str) -> int:
         return os.open(self._path(key), os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
@@ -213,6 +244,15 @@ class DiskFiles:
             os.rmdir(f"{self._root}/{folder}")
         self.measure(folder, ".")
 
+    def _last_changes(self) -> bytes:
+        """Return a digest of the time at which each subfolder last gained or lost a file."""
+        digest = xxhash.xxh3_64()
+        for name in FAN_OUT:
+            with suppress(FileNotFoundError):
+                changed_at = os.lstat(f"{self._root}/{name}").st_ctime_ns
+                digest.update(f"{name} {changed_at} ".encode())
+        return digest.hexdigest().encode()
+
     def _path(self, key: str) -> str:
         if not is_key(key):
             raise FileNotFoundError(errno.ENOENT, "not a key")
@@ -222,7 +262,8 @@ class DiskFiles:
         return max(self.cost(found.st_size), found.st_blocks * 512)
 
 
-def _open_lock(root: Path) -> int:
+def open_lock(root: Path) -> int:
+    """Create the pages' folder `root` if needed, and open its lock file without locking it."""
     private_files.make_folders(root.parent)
     root.mkdir(mode=0o700, exist_ok=True)
     _check_owner(root)
@@ -246,7 +287,8 @@ def _check_owner(root: Path) -> None:
             raise PermissionError(errno.EPERM, f"{root} belongs to user {owner}")
 
 
-def _cannot_use(folder: Path, error: OSError) -> str:
+def cannot_use(folder: Path, error: OSError) -> str:
+    """Return the message for an error of `open_lock`."""
     if isinstance(error, FileExistsError):
         return f"{error.filename} is not a folder"
     return f"cannot write to {folder}: {error.strerror}"

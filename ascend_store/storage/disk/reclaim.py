@@ -3,7 +3,7 @@ small files.
 """
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import TypeVar
@@ -17,9 +17,9 @@ _FIRST_ATTEMPT_BYTES = 64 << 10
 _NUM_ATTEMPTS = 14
 
 
-def with_room(write: Callable[[], T], target: Path, disk: Path | None) -> T:
+def with_room(write: Callable[[], T], target: Path, disk: Sequence[Path]) -> T:
     """Call `write`, which writes to the path `target`, and return its result. While it fails for
-    lack of space, delete pages from the disk tier in the folder `disk`, and try again.
+    lack of space, delete pages from one of the disk tier's folders, `disk`, and try again.
 
     The disk tier leaves some space free, but cannot foresee a quota or a lack of inodes. It treats
     a deleted file as a miss, so its process need not be told. That process may fill the space
@@ -29,16 +29,20 @@ def with_room(write: Callable[[], T], target: Path, disk: Path | None) -> T:
         try:
             return write()
         except OSError as error:
-            if error.errno not in NO_SPACE or not disk or not _is_same_file_system(target, disk):
+            if error.errno not in NO_SPACE:
                 raise
-            if not _delete_pages(disk, _FIRST_ATTEMPT_BYTES << attempt):
+            folders = (folder for folder in disk if _is_same_file_system(target, folder))
+            if not any(_delete_pages(each, _FIRST_ATTEMPT_BYTES << attempt) for each in folders):
                 raise
     return write()
 
 
 def _is_same_file_system(target: Path, disk: Path) -> bool:
     existing = next(path for path in (target, *target.parents) if path.exists())
-    return disk.exists() and existing.stat().st_dev == disk.stat().st_dev
+    try:
+        return existing.stat().st_dev == disk.stat().st_dev
+    except OSError:
+        return False
 
 
 def _delete_pages(disk: Path, wanted_bytes: int) -> int:

@@ -1,106 +1,120 @@
-"""The disk as a backend: its size limit, eviction, and the scan that rebuilds the index."""
+"""One folder as a backend: its calls, its writer threads and its background upkeep."""
 
 import errno
 import logging
 import os
 import sys
 import threading
-import time
 from collections import defaultdict, deque
-from collections.abc import Container, Iterator
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, wait
+from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 
 from ascend_store.core.backend import Item, Result
 from ascend_store.core.errors import StoreError
 from ascend_store.protocol.eviction_scores import EvictionScores
-from ascend_store.storage.disk.files import FAN_OUT, NO_SPACE, DiskFiles, fan_out, is_key
-from ascend_store.storage.disk.index import DiskIndex, page_of
+from ascend_store.storage.disk.cancellation import Cancellation
+from ascend_store.storage.disk.direct_io import DIRECT_BYTES
+from ascend_store.storage.disk.files import FAN_OUT, NO_SPACE, fan_out, is_key
+from ascend_store.storage.disk.index import page_of
+from ascend_store.storage.disk.page_folder import PageFolder
 from ascend_store.storage.disk.reader import DiskReader
 from ascend_store.storage.local_backend import LocalBackend
+from ascend_store.utils.threads import Threads
 
 logger = logging.getLogger(__name__)
 
 _UPKEEP_S = 5.0
-_OPEN_FILES = 32
+OPEN_FILES = 32
 """How many files one get opens at once. Gets run in parallel, and `ulimit -n` may be 1,024."""
-_MAX_STUCK = 4
-"""Eviction gives up after failing to delete this many pages, since the disk must be at fault."""
+_NUM_WRITERS = 8
+"""How many large pages are written to one folder at once. A direct write waits for the drive, which
+needs several requests in flight to reach its speed.
+"""
 _MAX_EVICTED = 1 << 16
 _RESOURCE_ERRNOS = (errno.EMFILE, errno.ENFILE, errno.ENOMEM)
 
 
 class DiskBackend(LocalBackend):
-    """Stores each shard in a file, and evicts whole pages to stay within a size limit.
+    """Stores each shard in a file of one folder, and evicts whole pages to stay within a size
+    limit.
 
-    A page's *stamp* is the time of its last use in nanoseconds. A background thread saves it as the
-    mtime of the page's files, so the eviction order survives a restart.
-
-    `_folder_lock` lets one thread at a time change the folder. So no eviction races a write, and no
-    other write takes the space that a write has freed. `_index_lock` guards the index. It is never
-    held during I/O, so `exists` answers even on a stalled disk.
+    A background thread scans the folder, saves the eviction order, and reopens the folder if it was
+    deleted or replaced. Once the scan has ended, `exists` answers even on a stalled disk.
     """
 
     max_keys = sys.maxsize  # If a call were split, its later pages would outrank its first.
     writes_late = False
 
-    def __init__(self, folder: Path, size_bytes: int) -> None:
-        self._folder = folder.absolute()
+    def __init__(self, folder: Path, size_bytes: int, num_open_files: int = OPEN_FILES) -> None:
+        self.last_warning = ""
+        """The latest error in reading, writing, deleting or listing the files."""
+        self._path = folder.absolute()
         self._capacity_bytes = size_bytes
-        self._files = DiskFiles(self._folder)
-        self._index = DiskIndex()
-        self._reader = DiskReader()
-        self._folder_lock = threading.Lock()
-        self._index_lock = threading.Lock()
-        self._clock = self._saved_until = time.time_ns()
-        self._scanning = True
-        self._outage = ""
-        self._last_warning = ""
-        self._num_evicted = 0
+        self._num_open_files = num_open_files
+        self._num_evicted = self._num_reopens = 0
         self._evicted: deque[str] = deque(maxlen=_MAX_EVICTED)
+        self._folder = self._open()
+        self._reader = DiskReader()
+        self._writers = Threads(_NUM_WRITERS, "disk-writer")
+        self._outage = ""
         self._closing = False
         self._wake = threading.Event()
         self._thread = threading.Thread(target=self._run_upkeep, name="disk-upkeep", daemon=True)
         self._thread.start()
 
+    @property
+    def is_scanning(self) -> bool:
+        """Whether the index may differ from the files, so that a lookup must ask the drive."""
+        return self._folder.is_lost or self._folder.is_scanning
+
+    @property
+    def num_losses(self) -> int:
+        """How often the folder was found to have been deleted or replaced."""
+        return self._folder.is_lost + self._num_reopens
+
+    @property
+    def room_bytes(self) -> int:
+        """About how much can be written without evicting a page."""
+        return self._folder.room_bytes
+
     def status(self) -> dict[str, int]:
         return {
-            "used_bytes": self._used_bytes,
+            "used_bytes": self._folder.used_bytes,
             "capacity_bytes": self._capacity_bytes,
-            "shards": self._index.num_shards,
-            "scanning": int(self._scanning),
+            "shards": self._folder.index.num_shards,
+            "scanning": int(self.is_scanning),
             "pages_evicted": self._num_evicted,
         }
 
     def set_scores(self, names: dict[int, str], scores: EvictionScores) -> None:
-        with self._index_lock:
-            self._index.grade(names, scores)
+        folder = self._folder
+        with folder.index_lock:
+            folder.index.grade(names, scores)
 
     def take_evicted(self) -> list[str]:
         return [self._evicted.popleft() for _ in range(len(self._evicted))]
 
     def scan(self, after: str = "") -> Iterator[tuple[str, int]]:
-        first = fan_out(after) if after else FAN_OUT[0]
+        files, first = self._folder.files, fan_out(after) if after else FAN_OUT[0]
         for folder in FAN_OUT[FAN_OUT.index(first) :]:
             pages = defaultdict(list)
-            for key in self._files.keys(folder):
+            for key in files.keys(folder):
                 pages[page_of(key)].append(key)
             for page in sorted(page for page in pages if folder != first or page > after):
-                if size_bytes := sum(map(self._files.size, pages[page])):
+                if size_bytes := sum(map(files.size, pages[page])):
                     yield page, size_bytes
 
     def close(self) -> None:
         self._closing = True
+        self._folder.is_closing = True
         self._wake.set()
         self._thread.join()
-        self._save_stamps()
-        with self._folder_lock:
-            self._outage = "the disk tier is closed"
-            self._files.close()
-
-    @property
-    def _used_bytes(self) -> int:
-        return self._index.used_bytes + self._files.overhead_bytes
+        self._outage = "the disk tier is closed"
+        self._folder.close()
+        self._writers.close()
 
     def _exists(self, keys: list[str]) -> list[Result]:
         return self._use(keys)[0]
@@ -108,21 +122,37 @@ class DiskBackend(LocalBackend):
     def _peek(self, keys: list[str]) -> list[Result]:
         if self._outage:
             raise StoreError(self._outage)
-        if self._scanning:
+        if self.is_scanning:
             return [self._check_file(key) for key in keys]
-        with self._index_lock:
-            return [Result.OK if key in self._index else Result.MISSING for key in keys]
+        folder = self._folder
+        with folder.index_lock:
+            return [Result.OK if key in folder.index else Result.MISSING for key in keys]
 
     def _get_into(self, items: list[Item]) -> list[Result]:
+        return self.read(items)
+
+    def _put(self, items: list[Item]) -> list[Result]:
+        return self.write(items)
+
+    def _remove(self, keys: list[str]) -> list[Result]:
+        folder = self._folder
+        with folder.held() as is_held:
+            if not is_held:
+                self._wake.set()
+                return [Result.FAILED] * len(keys)
+            return [Result.OK if folder.delete([key]) else Result.FAILED for key in keys]
+
+    def read(self, items: list[Item], cancellation: Cancellation | None = None) -> list[Result]:
+        """Do what `get_into` does, for distinct keys, in a call that can be cancelled."""
         results, _ = self._use([item.key for item in items])
         present = [i for i, result in enumerate(results) if result is Result.OK]
         errors: dict[int, OSError] = {}
-        for start in range(0, len(present), _OPEN_FILES):
+        for start in range(0, len(present), self._num_open_files):
             with ExitStack() as stack:
                 descriptors = {}
-                for i in present[start : start + _OPEN_FILES]:
+                for i in present[start : start + self._num_open_files]:
                     try:
-                        descriptor = self._files.open(items[i].key)
+                        descriptor = self._folder.files.open(items[i].key)
                         stack.callback(os.close, descriptor)
                         self._reader.announce(descriptor, items[i])
                         descriptors[i] = descriptor
@@ -130,41 +160,92 @@ class DiskBackend(LocalBackend):
                         errors[i] = error
                 for i, descriptor in descriptors.items():
                     try:
-                        results[i] = self._reader.read(descriptor, items[i])
+                        results[i] = self._reader.read(descriptor, items[i], cancellation)
                     except OSError as error:
                         errors[i] = error
         for i, fault in errors.items():
             results[i] = self._on_read_error(items[i].key, fault)
         return results
 
-    def _put(self, items: list[Item]) -> list[Result]:
-        found, first_stamp = self._use([item.key for item in items])
-        if self._scanning:
-            return [Result.OK if result is Result.OK else Result.FULL for result in found]
+    def write(self, items: list[Item], cancellation: Cancellation | None = None) -> list[Result]:
+        """Do what `put` does, for distinct keys, in a call that can be cancelled."""
+        _, first_stamp = self._use([item.key for item in items])
         pages: dict[str, tuple[int, list[Item]]] = {}
         for i, item in enumerate(items):
             pages.setdefault(page_of(item.key), (first_stamp - i, []))[1].append(item)
-        results: dict[str, Result] = {}
-        spared: set[str] = set()
-        spared_bytes = 0
-        with self._folder_lock:
-            if not self._holds_folder() or self._scanning:
+        folder = self._folder
+        with folder.held() as is_held:
+            if not is_held:
+                self._wake.set()
                 return [Result.FULL] * len(items)
-            for page, (stamp, shards) in pages.items():
-                spared.add(page)
-                new = [item for item in shards if not self._is_stored(item.key)]
-                stored_bytes = self._index.page_bytes(page)
-                if new:
-                    result = self._put_page(new, stamp, spared, spared_bytes + stored_bytes)
-                    results |= {item.key: result for item in new}
-                spared_bytes += self._index.page_bytes(page)
+            results = self._write_pages(folder, pages, cancellation)
         return [results.get(item.key, Result.OK) for item in items]
 
-    def _remove(self, keys: list[str]) -> list[Result]:
-        with self._folder_lock:
-            if not self._holds_folder():
-                return [Result.FAILED] * len(keys)
-            return [Result.OK if self._delete([key]) else Result.FAILED for key in keys]
+    def _write_pages(
+        self,
+        folder: PageFolder,
+        pages: dict[str, tuple[int, list[Item]]],
+        cancellation: Cancellation | None,
+    ) -> dict[str, Result]:
+        """Write the shards that the folder lacks, and return their results. `pages` has each page's
+        stamp and shards.
+
+        Space is reserved in the pages' order and no page evicts an earlier one, so a chain that
+        does not fit keeps its head.
+        """
+        results: dict[str, Result] = {}
+        writes: list[Future[None]] = []
+        spared: set[str] = set()
+        spared_bytes = 0
+
+        def write(new: list[Item], stamp: int, need: int, reserve: Callable[..., bool]) -> None:
+            result = self._write_page(
+                partial(folder.write, new, stamp, need, cancellation), reserve
+            )
+            results.update({item.key: result for item in new})
+
+        for page, (stamp, shards) in pages.items():
+            spared.add(page)
+            new = [item for item in shards if not folder.is_stored(item.key)]
+            with folder.index_lock:
+                spared_bytes += folder.index.page_bytes(page)
+            if not new:
+                continue
+            if len(writes) >= _NUM_WRITERS:  # A reservation that waits would evict pages early.
+                wait([writes[-_NUM_WRITERS]])
+            cost = sum(folder.files.cost(item.size_bytes) for item in new)
+            need = cost + folder.files.cost_of_names(len(new))
+            reserve = partial(folder.reserve, need, spared, spared_bytes)
+            is_valid = all(is_key(item.key) for item in new)
+            if (result := self._try(reserve) if is_valid else Result.FAILED) is not Result.OK:
+                results.update({item.key: result for item in new})
+                continue
+            spared_bytes += cost
+            if max(item.size_bytes for item in new) >= DIRECT_BYTES:
+                writes.append(self._writers.submit(partial(write, new, stamp, need, reserve)))
+            else:  # A write to the page cache does not wait, so another thread would only cost.
+                write(new, stamp, need, reserve)
+        for each in writes:
+            each.result()
+        return results
+
+    def _write_page(self, write: Callable[[], None], reserve: Callable[..., bool]) -> Result:
+        """Call `write`, whose space is reserved. If it runs out of space all the same, evict as
+        much again and retry. A quota, a lack of inodes or another writer shows only in that way.
+        """
+        if (result := self._try(write)) is not Result.FULL:
+            return result
+        if (result := self._try(partial(reserve, may_grow=False))) is not Result.OK:
+            return result
+        return self._try(write)
+
+    def _try(self, step: Callable[[], bool | None]) -> Result:
+        """Run one step of a write. Return `FULL` if it returns False or runs out of space."""
+        try:
+            return Result.FULL if step() is False else Result.OK
+        except OSError as error:
+            self._warn("write", error)
+            return Result.FULL if error.errno in NO_SPACE else Result.FAILED
 
     def _use(self, keys: list[str]) -> tuple[list[Result], int]:
         """Mark these shards as used. Return whether each exists, and the last-use time in
@@ -172,32 +253,29 @@ class DiskBackend(LocalBackend):
         """
         if self._outage:
             raise StoreError(self._outage)
-        scanning = self._scanning
-        found, stamp = self._stamp(keys)
+        is_scanning, is_lost = self.is_scanning, self._folder.is_lost
+        found, stamp = self._folder.use(keys)
         ok, missing = Result.OK, Result.MISSING
         results = [ok if here else missing for here in found]
-        if scanning:
+        if is_scanning:
             for i, key in enumerate(keys):
-                if not found[i]:
+                if is_lost or not found[i]:
                     results[i] = self._check_file(key, stamp - i)
         return results, stamp
-
-    def _stamp(self, keys: list[str]) -> tuple[list[bool], int]:
-        with self._index_lock:
-            self._clock = max(time.time_ns(), self._clock + len(keys))
-            return self._index.use(keys, self._clock), self._clock
 
     def _check_file(self, key: str, stamp: int | None = None) -> Result:
         """Return whether a shard's file exists, by asking the file system. This is needed while the
         scan is still rebuilding the index. If `stamp` is given, set the file's mtime to it.
         """
+        files = self._folder.files
         try:
-            if not self._files.find(key):
+            if not files.find(key):
                 return Result.MISSING
-        except OSError:
+        except OSError as error:
+            self._warn("find", error)
             return Result.FAILED
         if stamp is not None:
-            self._files.touch(key, stamp)
+            files.touch(key, stamp)
         return Result.OK
 
     def _on_read_error(self, key: str, error: OSError) -> Result:
@@ -211,202 +289,51 @@ class DiskBackend(LocalBackend):
         if not gone:
             self._warn("read", error)
         if error.errno not in _RESOURCE_ERRNOS:
-            with self._folder_lock:
-                # A file that was gone may have been evicted and then written again.
-                if self._holds_folder() and not (gone and self._is_stored(key)):
-                    self._delete([key])
+            folder = self._folder
+            with folder.held() as is_held:
+                if not is_held:
+                    self._wake.set()
+                elif gone:
+                    folder.is_stored(key)  # It may have been evicted and then written again.
+                else:
+                    folder.delete([key])
         return Result.MISSING if gone else Result.FAILED
 
-    # From here to `_run_upkeep`, the caller holds `_folder_lock`.
+    def _open(self) -> PageFolder:
+        return PageFolder(self._path, self._capacity_bytes, self._on_evicted, self._warn)
 
-    def _holds_folder(self) -> bool:
-        """Return whether this process still has the lock on the tier's folder. If the folder was
-        deleted or replaced, clear the index and have the upkeep thread reopen the folder.
-        """
-        if self._files.is_lost():
-            self._forget_all()
-            self._wake.set()
-            return False
-        return True
-
-    def _forget_all(self) -> None:
-        self._scanning = True
-        with self._index_lock:
-            self._index = DiskIndex()
-
-    def _is_stored(self, key: str) -> bool:
-        """Return whether a shard has a file, and drop it from the index if its file was deleted."""
-        if key not in self._index:
-            return False
-        with suppress(OSError):
-            if not self._files.find(key):
-                with self._index_lock:
-                    self._index.discard(key)
-                return False
-        return True
-
-    def _put_page(
-        self, items: list[Item], stamp: int, spared: Container[str], spared_bytes: int
-    ) -> Result:
-        """Make room for one page's shards, without evicting the `spared` pages, and write them."""
-        files = self._files
-        if not all(is_key(item.key) for item in items):
-            return Result.FAILED
-        need = sum(files.cost(item.size_bytes) for item in items) + files.cost_of_names(len(items))
-        try:
-            limit = self._capacity_bytes
-            if (free := files.free_bytes()) is not None:
-                limit = min(limit, self._used_bytes + free)
-            # A quota, a lack of inodes or another writer shows only when the write fails.
-            for _ in range(2):
-                if spared_bytes + need > limit or not self._evict_to(limit - need, spared):
-                    break
-                try:
-                    self._write(items, stamp)
-                    return Result.OK
-                except OSError as error:
-                    if error.errno not in NO_SPACE:
-                        raise
-                    self._warn("write", error)
-                limit = self._used_bytes
-        except OSError as error:
-            self._warn("write", error)
-            return Result.FAILED
-        return Result.FULL
-
-    def _write(self, items: list[Item], stamp: int) -> None:
-        """Write all of these shards or none, since a part of a page is of no use."""
-        costs: dict[str, int] = {}
-        try:
-            for item in items:
-                costs[item.key] = self._files.write(item, stamp)
-        except OSError:
-            costs = {key: cost for key, cost in costs.items() if not self._delete([key])}
-            with suppress(OSError):
-                self._files.clean()
-            raise
-        finally:
-            self._files.tidy(fan_out(items[0].key))
-            with self._index_lock:
-                for key, cost in costs.items():
-                    self._index.add(key, cost, stamp)
-
-    def _evict_to(self, limit: int, spared: Container[str] = ()) -> bool:
-        """Evict pages until at most `limit` bytes are used. Return whether that succeeded."""
-        num_stuck = 0
-        while self._used_bytes > limit and not self._closing:
-            with self._index_lock:
-                keys = self._index.coldest(spared)
-            if not keys:
-                break
-            if self._delete(keys):
-                self._num_evicted += 1
-                self._evicted.append(keys[0])
-                continue
-            self._stamp(keys)  # Otherwise every later write would try this page first.
-            num_stuck += 1
-            if num_stuck == _MAX_STUCK:
-                break
-        return self._used_bytes <= limit
-
-    def _delete(self, keys: list[str]) -> bool:
-        """Delete these shards of one page, and return whether all were deleted. A shard whose file
-        could not be deleted stays in the index.
-        """
-        deleted = []
-        for key in keys:
-            try:
-                self._files.delete(key)
-                deleted.append(key)
-            except OSError as error:
-                self._warn("delete", error)
-        with self._index_lock:
-            for key in deleted:
-                self._index.discard(key)
-        self._files.tidy(fan_out(keys[0]))
-        return len(deleted) == len(keys)
+    def _on_evicted(self, key: str) -> None:
+        self._num_evicted += 1
+        self._evicted.append(key)
 
     def _run_upkeep(self) -> None:
         while not self._closing:
             try:
-                if self._files.is_lost():
+                with self._folder.held() as is_held:
+                    if is_held:
+                        self._folder.scan()
+                if self._folder.is_lost:
                     self._reopen()
-                if self._scanning:
-                    self._scan()
-                self._save_stamps()
+                    continue
             except StoreError as error:
                 self._outage = str(error)
             except OSError as error:
                 self._warn("list", error)
+            if not self._folder.is_lost:
+                self._folder.save_stamps()
             self._wake.wait(_UPKEEP_S)
             self._wake.clear()
 
     def _reopen(self) -> None:
-        with self._folder_lock:
-            self._forget_all()
-            self._files.close()
-            self._files = DiskFiles(self._folder)
-            self._outage = ""
-        logger.warning("disk tier: %s was deleted or replaced; reopening it", self._folder)
-
-    def _scan(self) -> None:
-        """Rebuild the index from the files in the tier's folder. New pages are refused until one
-        such scan has finished without an error.
-        """
-        index = self._index
-        with self._folder_lock, suppress(OSError):
-            if self._holds_folder():
-                self._files.clean()
-        for folder in FAN_OUT:
-            for key in self._files.keys(folder):
-                if self._closing or self._index is not index:
-                    return
-                with self._folder_lock:
-                    self._index_file(key)
-            with self._folder_lock:
-                self._files.tidy(folder)
-            self._trim()
-        with self._folder_lock:
-            self._scanning = not self._holds_folder() or self._index is not index
-
-    def _index_file(self, key: str) -> None:
-        try:
-            found = self._files.find(key)
-        except OSError:
-            self._delete([key])  # A file of unknown size could break the limit.
-            return
-        if found and key not in self._index:
-            cost, stamp = found
-            with self._index_lock:
-                self._clock = max(self._clock, stamp)  # The clock may have been set back.
-                self._index.add(key, cost, stamp, is_new=False)
-
-    def _trim(self) -> None:
-        """Evict pages until the disk tier is within its size limit, which may be lower than before
-        a restart. The lock is released after each page, so that no other call waits long.
-        """
-        while self._used_bytes > self._capacity_bytes:
-            with self._folder_lock:
-                if self._files.is_lost() or not self._evict_to(self._used_bytes - 1):
-                    return
-
-    def _save_stamps(self) -> None:
-        """Write the last-use time of each recently used page to its files' mtimes, so that the
-        eviction order survives a restart.
-
-        The most recent go first, so that a crash leaves no chain's head older than its tail.
-        """
-        with self._index_lock:
-            index, rows = self._index, self._index.used_since(self._saved_until)
-            self._saved_until = self._clock
-        for row in rows:
-            with self._index_lock:
-                keys, stamp = index.page(row)
-            for key in keys:
-                self._files.touch(key, stamp)
+        self._folder.close()
+        folder = self._open()
+        self._num_reopens += 1
+        self._folder = folder
+        self._outage = ""
+        logger.warning("disk tier: %s was deleted or replaced; reopening it", self._path)
 
     def _warn(self, action: str, error: OSError) -> None:
-        warning = f"disk tier: cannot {action} files in {self._folder}: {error.strerror}"
-        if warning != self._last_warning:
-            self._last_warning = warning
-            logger.warning(warning)
+        warning = f"cannot {action} files in {self._path}: {error.strerror}"
+        if warning != self.last_warning:
+            self.last_warning = warning
+            logger.warning("disk tier: %s", warning)

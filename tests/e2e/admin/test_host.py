@@ -172,7 +172,7 @@ def test_two_nodes_that_name_one_disk_folder_keep_their_rules_apart(nodes, tmp_p
                 admin.set_quota(tenant, max_bytes=1 << 20)
         assert rule_names(second) == ["quota/second"]
     nodes.kill()
-    assert [rule.name for rule in rule_file.load(Settings(disk=disk["disk"]))] == ["quota/first"]
+    assert [rule.name for rule in rule_file.load(Settings(disk=(disk["disk"],)))] == ["quota/first"]
 
 
 @needs_root

@@ -92,12 +92,12 @@ def test_a_kill_at_any_moment_leaves_no_torn_file_and_exceeds_no_limit(tmp_path)
                 os.kill(pid, signal.SIGKILL)
             assert int(parent.stdout.readline()) == -signal.SIGKILL
             assert du(tmp_path) <= 4 * MiB
-            num_cut_short += (tmp_path / "v1/incoming").exists()
+            num_cut_short += any(tmp_path.glob("v1/incoming*"))
             keys = list(shard_files(tmp_path))
             with closing(DiskBackend(tmp_path, 4 * MiB)) as disk:
                 assert get(disk, keys, 300 * KiB) == [OK] * len(keys)
                 assert scanned(disk).status()["shards"] == len(keys)
-                assert not (tmp_path / "v1/incoming").exists()
+                assert not any(tmp_path.glob("v1/incoming*"))
             if attempt >= 20 and num_cut_short:
                 break
             assert attempt < 500, "no kill fell inside a write"

@@ -180,7 +180,7 @@ def test_a_stalled_disk_costs_hits_and_nothing_else(nodes, serve):
         assert nodes.process.wait(30) == 0
 
 
-def test_a_node_serves_while_it_scans_100_000_shards(nodes, serve, folder, client):
+def test_a_node_serves_and_writes_while_it_scans_100_000_shards(nodes, serve, folder, client):
     serve()
     client.save(KEYS)
     node_control.stop(nodes.dir)
@@ -189,8 +189,9 @@ def test_a_node_serves_while_it_scans_100_000_shards(nodes, serve, folder, clien
         path = folder / "v1" / fan_out(name)
         path.mkdir(exist_ok=True)
         os.mknod(path / name)
-    nodes.serve()
+    nodes.serve(disk=folder, disk_size="1PiB")  # No file system holds more, so there is room.
     assert client.load(KEYS) is client.save(chain("b", 4)) is None
+    eventually(lambda: nodes.count("pages_written.disk") == 4)
     assert nodes.status()["disk"]["scanning"]
     nodes.settled()
     eventually(lambda: nodes.status()["disk"]["shards"] == 100_024)
@@ -210,6 +211,7 @@ def test_two_nodes_cannot_share_a_disk_and_the_second_reports_that(nodes, serve,
     ("flags", "error"),
     [
         (["--disk", "d"], "disk and disk_size go together"),
+        (["--disk", "d", "--disk", "d/e", "--disk-size", "1GiB"], "d/e is inside"),
         (["--disk", __file__, "--disk-size", "1GiB"], "is not a folder"),
         (["--backend", "memcached://x"], "there is no backend 'memcached'"),
         (["--backend", "redis://127.0.0.1:1", "--backend-memory", "1GiB"], "needs a backend to"),

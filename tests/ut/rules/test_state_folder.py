@@ -118,7 +118,7 @@ def test_without_a_home_the_state_folder_falls_back_to_the_disk_var_tmp_or_the_s
             with acting_as(2000), start(**given) as state:
                 return state.path
 
-        assert place("a", disk=tmp / "disk").parent == tmp / "disk/state"
+        assert place("a", disk=(tmp / "disk",)).parent == tmp / "disk/state"
         assert not caplog.text
         assert place("b") == tmp / "admin/state" and "state_dir" in caplog.text
         make_folder(root / "var-tmp", 0o1777)

@@ -7,16 +7,20 @@ import random
 import shutil
 import threading
 import zlib
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
+from functools import partial
 from pathlib import Path
 
 import pytest
 
-from ascend_store.core.backend import Result
+from ascend_store.core import shard_format
+from ascend_store.core.backend import RECORD_LAYOUT, Result
 from ascend_store.core.errors import SettingsError, StoreError
-from ascend_store.storage.disk import DiskBackend, check, index, store
-from ascend_store.storage.disk.files import DiskFiles
-from tests.support.disks import KiB, MiB, du, get, put, scanned, shard_files, wait_until
+from ascend_store.storage.disk import DiskBackend, check, index, page_folder, store
+from ascend_store.storage.disk.files import DiskFiles, fan_out
+from tests.support.disks import KiB, MiB, du, fail, get, put, scanned, shard_files, wait_until
 
 OK, MISSING, WRONG_SIZE, FULL, FAILED, *_ = Result
 
@@ -56,22 +60,11 @@ def present(folder, keys):
     return [key for key in keys if key in files]
 
 
-def fail(patch, name, number, when=lambda *arguments: True):
-    real = getattr(os, name)
-
-    def call(*arguments, **options):
-        if when(*arguments):
-            raise OSError(number, os.strerror(number))
-        return real(*arguments, **options)
-
-    patch.setattr(os, name, call)
-
-
 def assert_books_are_right(disk, folder):
     status = disk.status()
     assert du(folder) <= status["used_bytes"] <= status["capacity_bytes"]
     assert status["shards"] == len(shard_files(folder))
-    assert not (folder / "v1/incoming").exists()
+    assert not any(folder.glob("v1/incoming*"))
 
 
 def test_files_lie_where_the_format_says_and_are_private(start, folder):
@@ -205,7 +198,9 @@ def test_the_index_agrees_with_a_naive_one(monkeypatch):
         assert (fast.used_bytes, fast.num_shards) == (sum(sizes.values()), len(sizes))
 
 
-def test_the_disk_serves_reads_and_refuses_writes_while_it_scans(start, folder, scan_gate):
+def test_the_disk_serves_reads_while_it_scans_and_a_folder_over_its_limit_does_not_grow(
+    start, folder, scan_gate
+):
     with closing(start()) as disk:
         put(disk, ["a-0", "b-0", "c-0", "d-0", "e-0"])
     scan_gate.clear()
@@ -221,14 +216,123 @@ def test_the_disk_serves_reads_and_refuses_writes_while_it_scans(start, folder, 
     assert_books_are_right(disk, folder)
 
 
-def test_nothing_is_written_until_every_folder_could_be_listed(start, monkeypatch, caplog):
+def stop_the_scan_at(subfolder, monkeypatch):
+    """Keep the scans from ending, by making one subfolder impossible to list."""
     monkeypatch.setattr(store, "_UPKEEP_S", 0.01)
+    monkeypatch.setattr(page_folder, "_SHORT_SCAN_S", 0)
+    fail(monkeypatch, "scandir", errno.EIO, lambda path: str(path).endswith(f"/{subfolder}"))
+
+
+def keys_in(subfolder, count):
+    return [key for key in chain("old", 1000 * count) if fan_out(key) == subfolder][:count]
+
+
+@pytest.mark.parametrize("size_is_known", [False, True])
+def test_writes_go_on_during_the_scan_and_never_exceed_the_limit(
+    start, folder, monkeypatch, caplog, size_is_known
+):
+    unscanned, new = keys_in("07", 6), chain("new", 30)
+    with closing(start()) as disk:
+        assert put(disk, unscanned + chain("scanned", 5)) == [OK] * 11
+    if not size_is_known:
+        fail(monkeypatch, "getxattr", errno.ENODATA)
     with monkeypatch.context() as patch:
-        fail(patch, "scandir", errno.EIO, lambda path: path.endswith("/07"))
+        stop_the_scan_at("07", patch)
         disk = start(wait=False)
         wait_until(lambda: "cannot list files" in caplog.text)
-        assert put(disk, ["a-0"]) == [FULL]
-    assert put(scanned(disk), ["a-0"]) == [OK]
+        for key in new:
+            assert put(disk, [key]) + get(disk, [key]) == [OK, OK]
+            assert du(folder) <= MiB
+        assert disk.status()["scanning"] == 1
+        assert get(disk, unscanned) == [OK] * 6
+    assert_books_are_right(scanned(disk), folder)
+
+
+@pytest.mark.parametrize("size_from", ["a clean shutdown", "the file system"])
+def test_a_folder_that_is_known_to_have_room_evicts_nothing_during_the_scan(
+    start, folder, monkeypatch, caplog, size_from
+):
+    old, new = chain("old", 4), chain("new", 6)
+    with closing(start()) as disk:
+        put(disk, old)
+    if size_from == "the file system":
+        fail(monkeypatch, "getxattr", errno.ENODATA)
+        usage = os.statvfs_result((4096, 4096, 1000, 900, 900, 0, 0, 0, 0, 255))
+        monkeypatch.setattr(os, "fstatvfs", lambda _: usage)
+    elif not os.listxattr(folder / "v1"):
+        pytest.skip("needs a file system with extended attributes")
+    stop_the_scan_at("07", monkeypatch)
+    disk = start(wait=False)
+    wait_until(lambda: "cannot list files" in caplog.text)
+    assert put(disk, new) + get(disk, old) == [OK] * 10
+
+
+def test_the_size_at_shutdown_is_not_trusted_once_files_have_been_added(
+    start, folder, monkeypatch, caplog
+):
+    """That happens after a rollback to a release that does not note the size."""
+    start().close()
+    (folder / "v1/07").mkdir()
+    for key in keys_in("07", 9):
+        (folder / "v1/07" / key).write_bytes(bytes(100 * KiB))
+    stop_the_scan_at("07", monkeypatch)
+    disk = start(wait=False)
+    wait_until(lambda: "cannot list files" in caplog.text)
+    put(disk, chain("new", 5))
+    assert du(folder) <= MiB
+
+
+def test_no_record_is_evicted_before_the_scan_has_found_the_older_pages(
+    start, folder, monkeypatch, caplog
+):
+    record = shard_format.name(bytes(16), 0, RECORD_LAYOUT)
+    with closing(start()) as disk:
+        for key in (*keys_in("07", 5), record, *chain("later", 5)):
+            put(disk, [key])
+    stop_the_scan_at("07", monkeypatch)
+    disk = start(wait=False)
+    wait_until(lambda: "cannot list files" in caplog.text)
+    assert [put(disk, [key])[0] for key in chain("new", 20)] == [OK] * 20
+    assert disk.peek([record, "later0-0"]) == [OK, MISSING]
+
+
+def test_the_pages_of_several_puts_are_written_at_once_and_directly(start, folder, monkeypatch):
+    """The barrier opens only if all six pages are inside a write at the same time."""
+    disk, barrier, write, written = start(64 * MiB), threading.Barrier(6), os.write, Counter()
+
+    def counted(descriptor, data):
+        is_direct = bool(fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_DIRECT)
+        if len(data) > 64:
+            barrier.wait(20)
+        written.update([(is_direct, len(data))])
+        return write(descriptor, data)
+
+    chains = [chain("a", 3), chain("b", 3)]
+    with monkeypatch.context() as patch, ThreadPoolExecutor() as threads:
+        patch.setattr(os, "write", counted)
+        assert list(threads.map(lambda keys: put(disk, keys, MiB + 64), chains)) == [[OK] * 3] * 2
+    assert written == {(True, MiB): 6, (False, 64): 6}
+    assert get(disk, chains[0] + chains[1], MiB + 64) == [OK] * 6
+    assert_books_are_right(disk, folder)
+
+
+def test_parallel_writers_to_a_full_folder_all_succeed_within_the_limit(start, folder, monkeypatch):
+    """The folder has room for three pages. Each key is written by two threads."""
+    disk, rename, peaks = start(2 * MiB), os.rename, []
+    lock, unlink = threading.Lock(), os.unlink
+
+    def measured(call, *paths):
+        with lock:  # Otherwise `du` could count both a file and the one that takes its place.
+            peaks.append(du(folder))
+            call(*paths)
+
+    monkeypatch.setattr(os, "rename", partial(measured, rename))
+    monkeypatch.setattr(os, "unlink", partial(measured, unlink))
+    keys = sorted(chain("a", 30) * 2)
+    with ThreadPoolExecutor(6) as threads:
+        assert list(threads.map(lambda key: put(disk, [key], 600 * KiB), keys)) == [[OK]] * 60
+    assert max(peaks) <= 2 * MiB
+    assert_books_are_right(disk, folder)
 
 
 def test_an_implausible_mtime_does_not_outrank_later_uses(start, folder):
@@ -267,9 +371,10 @@ def test_foreign_files_are_left_alone_and_not_counted(start, folder):
     for name in names:
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_bytes(bytes(200 * KiB))
-    (folder / "v1/incoming").write_bytes(b"left by a kill")
+    for name in ("incoming", "incoming-0"):
+        (folder / "v1" / name).write_bytes(b"left by a kill")
     disk = start()
-    assert not (folder / "v1/incoming").exists()
+    assert not any(folder.glob("v1/incoming*"))
     assert disk.exists(["a-0", "a-1"]) == [MISSING, MISSING]
     assert [put(disk, [key])[0] for key in chain("b", 30)] == [OK] * 30
     assert disk.status()["shards"] >= 10
@@ -299,8 +404,8 @@ def test_a_truncated_file_has_the_wrong_size(start, folder, size_bytes, left):
     assert_books_are_right(disk, folder)
 
 
-@pytest.mark.parametrize("refused", ["never", "by fcntl", "by read"])
-def test_large_files_are_read_with_or_without_direct_io(start, monkeypatch, refused):
+@pytest.mark.parametrize("refused", ["never", "by fcntl", "by the call"])
+def test_large_files_are_written_and_read_with_or_without_direct_io(start, monkeypatch, refused):
     def refuse(descriptor, command, flags):
         if flags:
             raise OSError(errno.EINVAL, "no O_DIRECT here")
@@ -310,7 +415,8 @@ def test_large_files_are_read_with_or_without_direct_io(start, monkeypatch, refu
 
     if refused == "by fcntl":
         monkeypatch.setattr(fcntl, "fcntl", refuse)
-    if refused == "by read":
+    if refused == "by the call":
+        fail(monkeypatch, "write", errno.EINVAL, is_direct)
         fail(monkeypatch, "preadv", errno.EINVAL, is_direct)
     disk, keys = start(16 * MiB), chain("a", 2)
     assert put(disk, keys, 4 * MiB + 64) + get(disk, keys, 4 * MiB + 64) == [OK] * 4
