@@ -4,6 +4,7 @@ import logging
 import time
 from collections.abc import Callable, Iterable
 from concurrent import futures
+from typing import NamedTuple
 
 from ascend_store.core.jobs import Job, PageCopy
 from ascend_store.core.reasons import PoolError, Reason
@@ -14,11 +15,26 @@ from ascend_store.worker.page_copier import PageCopier
 
 logger = logging.getLogger(__name__)
 
+_NUM_LOAD_THREADS = 3
+"""The most threads for loads from memory, and as many for loads from the lower tiers."""
+_OVERTAKE_FACTOR = 4
+"""A load goes to another thread to avoid waiting behind one that is this many times as large.
+
+Loads of similar sizes run in order, because sharing the bus would only make them all end late.
+"""
+
+
+class _SubmittedJob(NamedTuple):
+    job: Job
+    executor: futures.Executor
+    size_bytes: int
+
 
 class Worker:
-    """Runs one rank's jobs on three threads: saves, loads from memory, and loads from lower tiers.
+    """Runs one rank's jobs on background threads.
 
-    The threads are separate so that no request waits behind a slower kind of job. Every job ends
+    Saves, loads from memory and loads from lower tiers have separate threads, so that no request
+    waits behind a slower kind of job. A short load also overtakes a long one. Every job ends
     exactly once, and only when nothing can still touch its blocks. Only the engine's thread may
     call the methods.
     """
@@ -37,10 +53,13 @@ class Worker:
         """
         self._clock, self._wait_for_futures = clock, wait_for_futures
         self._pool, self._rank = pool, rank
-        self._loader = new_executor(1, "ascend-store-load")
-        self._lower_tier_loader = new_executor(1, "ascend-store-fetch")
+        # An executor starts its thread only when it gets its first job.
+        self._loaders, self._lower_tier_loaders = (
+            [new_executor(1, name) for _ in range(_NUM_LOAD_THREADS)]
+            for name in ("ascend-store-load", "ascend-store-fetch")
+        )
         self._saver = new_executor(1, "ascend-store-save")
-        self._running: dict[futures.Future[Reason | None], Job] = {}
+        self._running: dict[futures.Future[Reason | None], _SubmittedJob] = {}
         self.loads_cancelled_through = 0
         """Loads whose job id is at most this value are cancelled, and are reported as failed."""
         self.saves_cancelled_through = 0
@@ -53,13 +72,14 @@ class Worker:
         wait_for_device = None
         for job in jobs:
             wait_for_device = wait_for_device or cache.device.mark()
-            loader = self._lower_tier_loader if any(run.tiers for run in job.runs) else self._loader
-            executor = loader if job.is_load else self._saver
-            self._running[executor.submit(self._run, job, cache, wait_for_device)] = job
+            size_bytes = sum(run.num_pages * run.plan.fetched_bytes for run in job.runs)
+            executor = self._choose_loader(job, size_bytes) if job.is_load else self._saver
+            future = executor.submit(self._run, job, cache, wait_for_device)
+            self._running[future] = _SubmittedJob(job, executor, size_bytes)
 
     def wait_for_a_load(self, timeout_s: float) -> None:
         """Block until any load has ended, or until the timeout."""
-        loads = [future for future, job in self._running.items() if job.is_load]
+        loads = [future for future, each in self._running.items() if each.job.is_load]
         self._wait_for_futures(loads, timeout_s, futures.FIRST_COMPLETED)
 
     def wait_for_all(self, timeout_s: float | None = None) -> None:
@@ -70,15 +90,27 @@ class Worker:
         """Remove and return the jobs that have ended, each with its failure or None."""
         ended = []
         for future in [future for future in self._running if future.done()]:
-            job = self._running.pop(future)
+            job = self._running.pop(future).job
             is_cancelled_load = job.is_load and self._is_cancelled(job)
             ended.append((job, Reason.CANCELLED if is_cancelled_load else future.result()))
         return ended
 
     def close(self) -> None:
         """Wait for the queued jobs and stop the threads."""
-        for executor in (self._loader, self._lower_tier_loader, self._saver):
+        for executor in (*self._loaders, *self._lower_tier_loaders, self._saver):
             executor.shutdown()
+
+    def _choose_loader(self, job: Job, size_bytes: int) -> futures.Executor:
+        """Return the first executor for this kind of load that has no much larger job to finish, or
+        else the last one, whose jobs are the smallest.
+        """
+        loaders = self._lower_tier_loaders if any(run.tiers for run in job.runs) else self._loaders
+        busy = {
+            other.executor
+            for future, other in self._running.items()
+            if other.size_bytes >= _OVERTAKE_FACTOR * size_bytes and not future.done()
+        }
+        return next((loader for loader in loaders if loader not in busy), loaders[-1])
 
     def _is_cancelled(self, job: Job) -> bool:
         last = self.loads_cancelled_through if job.is_load else self.saves_cancelled_through

@@ -4,8 +4,8 @@ import logging
 import resource
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import numpy as np
@@ -18,6 +18,11 @@ from ascend_store.worker.devices.coalescing import cut_at_multiples
 from ascend_store.worker.devices.host_memory import map_host_memory
 
 logger = logging.getLogger(__name__)
+
+TURN_BYTES = 256 << 20
+"""How much a copy moves before it lets another thread's copy use the streams. That takes about
+10 ms, so the pause between two turns costs a long copy little.
+"""
 
 
 class DriverError(RuntimeError):
@@ -38,6 +43,7 @@ class StreamedDevice(ABC):
         self._runtime, self._device = runtime, device
         self._streams: dict[bool, list[Any]] = {}
         self._copy_locks = {is_load: threading.Lock() for is_load in (True, False)}
+        self._next_in_line = {is_load: threading.Lock() for is_load in (True, False)}
         self._has_warned = False
         self._registered = np.zeros((2, 1), np.int64)
         """The host ranges that are registered with the device, sorted by address. Row 0 has their
@@ -112,15 +118,34 @@ class StreamedDevice(ABC):
     def _copy(
         self, plan: CopyPlan, block_ids: Addresses, host_addresses: Addresses, is_load: bool
     ) -> None:
-        """Queue a copy and wait for it. One load and one save can run at the same time."""
+        """Queue a copy and wait for it. One load and one save can run at the same time, and several
+        loads take turns.
+        """
         if not len(block_ids):
             return
         self.enter()
-        with self._copy_locks[is_load], self._runtime.stream(self._streams[is_load][0]):
-            try:
-                self._queue(plan, block_ids, host_addresses, is_load)
-            finally:
-                self._wait_for_streams(is_load)
+        blocks_per_turn = max(1, TURN_BYTES // int(plan.sizes.sum()))
+        for start in range(0, len(block_ids), blocks_per_turn):
+            turn = slice(start, start + blocks_per_turn)
+            with self._turn(is_load), self._runtime.stream(self._streams[is_load][0]):
+                try:
+                    self._queue(plan, block_ids[turn], host_addresses[turn], is_load)
+                finally:
+                    self._wait_for_streams(is_load)
+
+    @contextmanager
+    def _turn(self, is_load: bool) -> Iterator[None]:
+        """Hold the streams of one direction.
+
+        A lock alone is not fair: the thread that releases it could take it again before a waiting
+        thread has woken. So a thread holds a second lock while it waits.
+        """
+        with self._next_in_line[is_load]:
+            self._copy_locks[is_load].acquire()
+        try:
+            yield
+        finally:
+            self._copy_locks[is_load].release()
 
     def _wait_for_streams(self, is_load: bool) -> None:
         with ExitStack() as waits:  # so that one stream's error does not skip the other's wait

@@ -6,6 +6,7 @@ import torch
 
 from ascend_store.core.jobs import Job, PageCopy
 from ascend_store.core.layouts import LayerPart, RankLayout
+from ascend_store.core.pages import Tier
 from ascend_store.core.reasons import Reason
 from ascend_store.core.shard_format import HEADER_BYTES
 from ascend_store.core.shard_map import ShardMap
@@ -106,3 +107,20 @@ def test_a_save_cancelled_in_mid_copy_is_not_committed(pool, nodes):
     assert rank.run(job(False, [0])) == Reason.CANCELLED
     assert nodes.status()["pages"] == 0
     assert rank.run(job(False, [0], job_id=2)) is None
+
+
+@pytest.mark.parametrize("tiers", [b"", bytes([Tier.DISK])], ids=["memory", "lower tier"])
+def test_a_short_load_overtakes_a_long_one_and_similar_loads_keep_their_order(pool, tiers):
+    rank, opened = Rank(pool), threading.Event()
+    assert rank.run(job(False, range(8))) is None
+    rank.cache.device.load = lambda plan, ids, addresses: ids[0] >= 16 or opened.wait()
+    for number, block_ids in enumerate([range(8), range(16, 22), [31]], 2):
+        (run,) = (load := job(True, block_ids, number)).runs
+        run = run._replace(tiers=tiers * run.num_pages)
+        rank.worker.submit([load._replace(runs=(run,))], rank.cache)
+    rank.worker.wait_for_a_load(5)
+    first_ended = [ended.id for ended, _ in rank.worker.take_ended()]
+    opened.set()
+    rank.worker.close()
+    assert first_ended == [4]
+    assert [failure for _, failure in rank.worker.take_ended()] == [None, None]

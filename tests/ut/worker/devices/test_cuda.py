@@ -3,6 +3,7 @@
 import ctypes
 import re
 import sys
+import threading
 from pathlib import Path
 
 import numpy as np
@@ -17,11 +18,12 @@ from ascend_store.core.reasons import Reason
 from ascend_store.protocol.host_memory import REGISTER_BYTES
 from ascend_store.worker import devices
 from ascend_store.worker.copy_plan import CopyPlan
-from ascend_store.worker.devices import cuda_driver, cuda_kernel
+from ascend_store.worker.devices import cuda_driver, cuda_kernel, streamed
 from ascend_store.worker.devices.coalescing import coalesce, find_batches
 from ascend_store.worker.devices.streamed import DriverError
 from benchmarks import gpu as benchmark
 from tests.support.devices import gpu_copy_suite
+from tests.support.devices.copy_plans import own_route
 from tests.support.devices.gpu_copy_suite import NEXT_PAGE, PAGE
 from tests.support.devices.gpu_rig import pin_all
 from tests.support.devices.late_cuda import LateCuda
@@ -90,6 +92,27 @@ class TestCopies(gpu_copy_suite.Copies):
         assert sum(bool(row.at_most or row.at_least) for row in rows) == 6
         assert sum("beside products" in row.name for row in rows) == 2
         assert all(np.isfinite(row.value) for row in rows)
+
+
+def test_a_short_load_gets_a_turn_during_a_long_one(gpu, monkeypatch):
+    monkeypatch.setattr(streamed, "TURN_BYTES", 64)
+    tensor, host = torch.zeros(6, 32, dtype=torch.uint8), np.arange(192, dtype=np.uint8)
+    plan = own_route(gpu_copy_suite.open_cache([tensor], "cpu"))
+    addresses, turns = host.ctypes.data + 32 * np.arange(6)[:, None], []
+    short = threading.Thread(target=gpu.device.load, args=(plan, np.array([5]), addresses[5:]))
+
+    def queue(plan, block_ids, *args, queue=gpu.device._queue):
+        if not turns:
+            short.start()
+            eventually(gpu.device._next_in_line[True].locked)
+        turns.append(block_ids.tolist())
+        queue(plan, block_ids, *args)
+
+    gpu.device._queue = queue
+    gpu.device.load(plan, np.arange(5), addresses[:5])
+    short.join()
+    assert turns == [[0, 1], [5], [2, 3], [4]]
+    assert np.array_equal(tensor.flatten(), host)
 
 
 def test_a_device_whose_self_test_copy_is_wrong_is_not_used(monkeypatch):
