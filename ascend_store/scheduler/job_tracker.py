@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from math import inf
 from typing import Protocol
 
@@ -35,7 +36,8 @@ class _Entry:
     on_saved: OnSaved | None = None
     on_dropped: OnDropped | None = None
     release: Release | None = None
-    num_blocks: int = 0
+    block_ids: Sequence[int] = ()
+    """The blocks that the job still references."""
     failure: Reason | None = None
 
 
@@ -61,6 +63,10 @@ class JobTracker:
         decode engine is waiting for them.
         """
         return 2 * self.num_referenced_blocks >= self.blocks.num_blocks
+
+    def referenced_blocks(self) -> Iterable[int]:
+        """Return the id of each block that saves reference, once for each reference."""
+        return chain.from_iterable(entry.block_ids for entry in self._entries.values())
 
     def load(
         self, request_id: str, runs: tuple[PageCopy, ...], timeout_s: float, on_end: OnEnd
@@ -98,7 +104,7 @@ class JobTracker:
         if runs:
             self.num_referenced_blocks += len(ids)
             entry = self._add(request_id, False, tuple(runs), inf)
-            entry.release, entry.num_blocks = self.blocks.ref(ids), len(ids)
+            entry.release, entry.block_ids = self.blocks.ref(ids), ids
             entry.on_saved, entry.on_dropped = on_saved, on_dropped
 
     def take_jobs(self) -> list[Job]:
@@ -144,8 +150,8 @@ class JobTracker:
     def _release(self, entry: _Entry) -> None:
         if entry.release is not None:
             entry.release()
-            entry.release = None
-            self.num_referenced_blocks -= entry.num_blocks
+            self.num_referenced_blocks -= len(entry.block_ids)
+            entry.release, entry.block_ids = None, ()
 
     def _drop(self, reason: Reason, runs: Sequence[PageCopy], on_dropped: OnDropped | None) -> None:
         self.stats.record_dropped_save(reason, b"".join(run.keys for run in runs))

@@ -1,6 +1,7 @@
 """Gives the store scheduler access to vLLM's block tables and block refcounts."""
 
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import TYPE_CHECKING
@@ -56,6 +57,13 @@ class EngineBlocks:
             else:  # a detached checkpoint's block, which is already on the free list
                 pool.touch([block])
         return partial(self._release, block_ids)
+
+    def would_free_any(self, block_ids: Iterable[int]) -> bool:
+        """Return whether a block would become free if one reference were dropped for each time that
+        its id occurs in `block_ids`.
+        """
+        all_blocks = self.manager.block_pool.blocks
+        return any(all_blocks[i].ref_cnt == count for i, count in Counter(block_ids).items())
 
     def _release(self, block_ids: Sequence[int]) -> None:
         all_blocks, unused = self.manager.block_pool.blocks, []

@@ -296,9 +296,15 @@ class AscendPoolConnector(AscendHooks, _Base):
         return self.build_kv_connector_stats(counts) if counts else None
 
     def has_pending_block_frees(self) -> bool:
-        return self._scheduler is not None and self._scheduler.store.jobs.num_referenced_blocks > 0
+        """Return whether vLLM, which is out of blocks, should wait for saves instead of preempting.
 
-    has_pending_push_work = has_pending_block_frees
+        While it waits, it schedules none of the later running requests. Most saves read the blocks
+        of running requests, and waiting for those would free nothing.
+        """
+        return self._scheduler is not None and self._scheduler.saves_will_free_blocks()
+
+    def has_pending_push_work(self) -> bool:
+        return self._scheduler is not None and self._scheduler.store.jobs.num_referenced_blocks > 0
 
     def reset_cache(self) -> bool:
         """Move this engine to a private namespace, so that it no longer hits its earlier pages.

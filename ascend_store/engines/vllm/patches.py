@@ -306,8 +306,8 @@ DIRECT_WRITES = (
         _REQUEST,
         "shared_prefix_boundary",
         signature=_ATTRIBUTE,
-        why="It makes vLLM end a prefill chunk where a checkpoint is to be saved.",
-        if_missing="No Mamba state is saved where prompts fork.",
+        why="It makes vLLM end a prefill chunk at a fork, and cache the state that it has there.",
+        if_missing="No Mamba state is saved where prompts fork, and a burst repeats its load.",
     ),
     Patch(
         _BLOCK_POOL,

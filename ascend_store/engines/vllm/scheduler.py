@@ -32,6 +32,7 @@ from ascend_store.engines.vllm.metadata import ConnectorMetadata, Handshake
 from ascend_store.engines.vllm.options import ConnectorOptions
 from ascend_store.engines.vllm.placement import ConnectorPlacement
 from ascend_store.engines.vllm.request_params import Params, is_remote_prefill, max_offload_tokens
+from ascend_store.engines.vllm.shared_loads import SharedLoads
 from ascend_store.engines.vllm.versions import Ability, has, release
 from ascend_store.pool_client.lookup_client import NodeLookupClient
 from ascend_store.scheduler.plugins import SchedulerPlugin
@@ -141,6 +142,8 @@ class ConnectorScheduler(SchedulerPlugin):
             placement.siblings,
             patcher,
         )
+        self._shared_loads = SharedLoads(stored.spec, self.invalidator.is_outdated)
+        self._has_prefix_cache: bool = manager.enable_caching
         self._loads, self._saving = options.loads, options.saving
         self._follows_another = placement.follows_another
         self._has_states = any(group.kind is Kind.STATE for group in stored.spec.groups)
@@ -217,6 +220,9 @@ class ConnectorScheduler(SchedulerPlugin):
         match = self.store.get_num_new_matched_tokens(prompt, num_local)
         if match is None or self.invalidator.holds_back_requests:
             return None
+        end = num_local + match.num_tokens
+        if match.num_tokens and self._shared_loads.should_wait(request, num_local, end):
+            return None
         if self._has_states and self._saving.prompt:
             # vLLM ends a prefill chunk at this boundary, which is the only way to get a Mamba state
             # from the middle of a prompt.
@@ -245,6 +251,8 @@ class ConnectorScheduler(SchedulerPlugin):
             self._save_policy(request),
             request.shared_prefix_boundary if self._has_states else 0,
         )
+        if num_external and self._has_prefix_cache:
+            self._shared_loads.add(request, num_local, self.store.hit_tiers(request_id))
 
     def step(self, output: "SchedulerOutput") -> ConnectorMetadata:
         """Update the store scheduler from vLLM's `SchedulerOutput`, and return the loads and saves
@@ -290,6 +298,7 @@ class ConnectorScheduler(SchedulerPlugin):
         self._requests.pop(request.request_id, None)
         self._num_local.pop(request.request_id, None)
         self._bypassed.pop(request.request_id, None)
+        self._shared_loads.remove(request.request_id)
         return self.features.on_finish(request)
 
     def on_request_dropped(self, request_id: str) -> None:
@@ -355,6 +364,10 @@ class ConnectorScheduler(SchedulerPlugin):
     def idle_seconds(self) -> float:
         """Return how long the engine may sleep because every request waits for a prefill engine."""
         return 0.0 if len(self.store.jobs) else self.features.idle_seconds()
+
+    def saves_will_free_blocks(self) -> bool:
+        """Return whether the end of the saves in flight will free at least one block."""
+        return self.blocks.would_free_any(self.store.jobs.referenced_blocks())
 
     def drain_saves(self) -> None:
         """Finish or cancel every save at once, and release all references that saves hold on vLLM's
@@ -450,6 +463,7 @@ class ConnectorScheduler(SchedulerPlugin):
         weights of its LoRA adapter, from before an invalidation, or from another connector's load
         that may still fail.
         """
+        self._shared_loads.remove(request.request_id)
         lora = request.lora_request
         if lora is not None and has(Ability.ADAPTERS) and lora.load_inplace:
             self.drop_adapter(lora.lora_int_id)

@@ -35,10 +35,11 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
-_IDLE_WAIT_S = 0.05
+_IDLE_WAIT_S = 0.002
 """How long an idle step waits for a load.
 
 Without a wait, the engine would spin through empty steps and take the GIL and a core from the copy.
+The wait is short because a new request's first step queues behind it.
 """
 _DRAIN_TIMEOUT_FACTOR = 10
 """`drain` waits for at most this multiple of the `transfer_timeout` setting."""

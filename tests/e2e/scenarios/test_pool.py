@@ -32,16 +32,17 @@ def spoil_next_load(worker, how):
     device.load = spoilt
 
 
-def delay_next_save(worker):
-    """Delay the next save, so that it outlasts its request as a large model's save does."""
+def delay_next(worker, direction):
+    """Delay the next "load" or "save", so that it lasts for many steps as a large model's does."""
     device = device_class()
+    copy = getattr(device, direction)
 
-    def late(self, *args, save=device.save):
-        device.save = save
+    def late(self, *args):
+        setattr(device, direction, copy)
         time.sleep(1)
-        save(self, *args)
+        copy(self, *args)
 
-    device.save = late
+    setattr(device, direction, late)
 
 
 def stored(site, length=520):
@@ -118,6 +119,16 @@ def test_the_main_job_a_second_engine_loads_what_the_first_computed(site):
     assert wrong.cached == own_hit.cached and not site.is_right(prompt, wrong)
 
 
+def test_a_burst_with_one_prefix_makes_one_load(site):
+    prompt, own_hit = stored(site)
+    hits_before = site.node.count("tokens_hit")
+    on_workers(site.second, delay_next, "load")
+    for answer in site.second.ask_all([prompt] * 16, max_tokens=4):
+        assert answer.cached == own_hit.cached and site.is_right(prompt, answer)
+    eventually(lambda: site.node.count("tokens_hit") > hits_before)
+    assert site.node.count("tokens_hit") - hits_before == own_hit.cached
+
+
 def test_a_failed_load_is_recomputed(site):
     prompt, _ = stored(site)
     failed_before = site.node.count("tokens_missed.copy_failed")
@@ -127,7 +138,7 @@ def test_a_failed_load_is_recomputed(site):
 
 
 def test_a_reset_waits_for_the_saves_under_way(site):
-    on_workers(site.first, delay_next_save)
+    on_workers(site.first, delay_next, "save")
     site.first.ask(prompt := new_prompt(513), max_tokens=1)
     site.first.forget()
     answer = site.second.ask(prompt, max_tokens=4)
@@ -145,7 +156,7 @@ def test_a_forced_reset_sends_a_running_request_back_through_the_pool(site):
 def test_a_busy_engine_keeps_serving_and_hits_nothing_from_before_an_invalidation(site):
     prompt, own_hit = stored(site)
     assert site.second.ask(prompt, max_tokens=4) == own_hit
-    on_workers(site.second, delay_next_save)
+    on_workers(site.second, delay_next, "save")
     with client(site.node) as admin:
         site.second.call(begin, running := new_prompt(300), 24)
         admin.invalidate(model="tiny")

@@ -19,7 +19,9 @@ from tests.support.vllm.stand_in import (
     chunked,
     compressed,
     drafter_window,
+    finish,
     full,
+    lookups_are_answered,
     mamba,
     ring,
     unknown,
@@ -47,18 +49,6 @@ each_overlap = pytest.mark.parametrize("overlap", [False, True], ids=["sync", "a
 def aligned(groups, num_tokens):
     block = max(group.block_size for group in groups)
     return num_tokens // block * block
-
-
-def finish(node, *engines):
-    for engine in engines:
-        engine.run()
-        engine.assert_nothing_held()
-    eventually(lambda: node.status()["leased_bytes"] == 0)
-
-
-def lookups_are_answered(node):
-    """Wait until the node has replied to all lookups, since a late request would be overtaken."""
-    node.status()
 
 
 def test_the_stand_in_notices_a_wrong_byte(stand_in, node):

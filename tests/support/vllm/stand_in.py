@@ -32,6 +32,8 @@ from vllm.v1.kv_cache_interface import (
 from vllm.v1.outputs import DraftTokenIds, KVConnectorOutput, ModelRunnerOutput
 from vllm.v1.request import Request
 
+from tests.support.nodes import eventually
+
 DRAFT = "draft"
 NUM_DRAFTS = 2
 _PRIME = (1 << 55) - 55
@@ -415,3 +417,15 @@ class StandIn(EngineCore):
     def shutdown(self):
         self.model_executor.shutdown()
         self.scheduler.shutdown()
+
+
+def finish(node, *engines):
+    for engine in engines:
+        engine.run()
+        engine.assert_nothing_held()
+    eventually(lambda: node.status()["leased_bytes"] == 0)
+
+
+def lookups_are_answered(node):
+    """Wait until the node has replied to all lookups, since a late request would be overtaken."""
+    node.status()
