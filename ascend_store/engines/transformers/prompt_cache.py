@@ -95,7 +95,10 @@ class PromptCache:
         if num_hit := store.load(ids, [[_as_blocks(tensor) for tensor in tensors]]):
             self._epoch_of_cache[cache] = store.epoch
             for layer, (keys, values) in enumerate(zip(tensors[::2], tensors[1::2], strict=True)):
-                cache.update(keys[:, :, :num_hit], values[:, :, :num_hit], layer)
+                # `update` copies what it is given, so it only creates the layer here.
+                cache.update(keys[:, :, :0], values[:, :, :0], layer)
+                restored: Any = cache.layers[layer]
+                restored.keys, restored.values = keys[:, :, :num_hit], values[:, :, :num_hit]
         return cache
 
     def save(self, tokens: torch.Tensor | list[int], cache: DynamicCache) -> bool:
