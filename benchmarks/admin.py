@@ -36,13 +36,13 @@ NAMESPACE_INFO = NamespaceInfo(
 )
 
 
-def fill(nodes, hashes):
+def fill(nodes, hashes, num_pages=NUM_PAGES):
     """Fill the node with the prompt's pages, and with other pages of the same namespace."""
     run = HashChain(SPEC, SHARDS, SCOPE, hashes).prefix_copy(
         0, len(hashes) * 16, lambda _, start, stop: list(range(start, stop))
     )
     own = run.pages(0)
-    sizes = [min(250, left) for left in range(NUM_PAGES - own.num_pages, 0, -250)]
+    sizes = [min(250, left) for left in range(num_pages - own.num_pages, 0, -250)]
     others = (PageRun(os.urandom(n * KEY_BYTES), b"", own.shape, b"", own.owner) for n in sizes)
     with closing(Connection(nodes.dir, timeout_s=60)) as connection:
         said = wire.EngineInfo(
@@ -53,11 +53,12 @@ def fill(nodes, hashes):
             namespace_info=NAMESPACE_INFO,
         )
         connection.channel.send(said)
-        for pages in (*others, own):
+        own_batches = (own.sliced(i, i + 250) for i in range(0, own.num_pages, 250))
+        for pages in (*others, *own_batches):
             request = wire.WriteLeaseRequest(pages=pages, shards=[0])
             connection.call(request)
             connection.channel.send(wire.EndLease(id=request.id, commit=True))
-        assert connection.call(wire.StatusRequest()).status["pages"] == NUM_PAGES
+        assert connection.call(wire.StatusRequest()).status["pages"] == num_pages
 
 
 def look_up(folder, hashes, pipe):
