@@ -235,12 +235,16 @@ class Store:
 
     def _run_jobs(self, call: "_Call") -> bool:
         """Run the call's copies to completion, and return whether all of them succeeded."""
-        self._worker.submit(call.store.take_jobs(), call.cache)
-        try:
-            self._worker.wait_for_all()
-        finally:  # even after Ctrl-C, no copy may still write to the caller's tensors
-            self._worker.wait_for_all()
-            ended = self._worker.take_ended()
+        jobs = call.store.take_jobs()
+        if isinstance(call.cache.device, CpuDevice):
+            ended = [(job, self._worker.run(job, call.cache)) for job in jobs]
+        else:
+            self._worker.submit(jobs, call.cache)
+            try:
+                self._worker.wait_for_all()
+            finally:  # even after Ctrl-C, no copy may still write to the caller's tensors
+                self._worker.wait_for_all()
+                ended = self._worker.take_ended()
         call.store.update_from_outcomes(JobOutcome(job.id, failure) for job, failure in ended)
         return not any(failure for _, failure in ended)
 

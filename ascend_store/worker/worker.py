@@ -77,6 +77,14 @@ class Worker:
             future = executor.submit(self._run, job, cache, wait_for_device)
             self._running[future] = _SubmittedJob(job, executor, size_bytes)
 
+    def run(self, job: Job, cache: KVCache) -> Reason | None:
+        """Run a job on the calling thread, and return why it failed or None.
+
+        This spares a caller that would only wait two switches between threads. Use it only for a
+        cache on the CPU, because a copy on an accelerator may change its thread's current device.
+        """
+        return self._run(job, cache, cache.device.mark())
+
     def wait_for_a_load(self, timeout_s: float) -> None:
         """Block until any load has ended, or until the timeout."""
         loads = [future for future, each in self._running.items() if each.job.is_load]
