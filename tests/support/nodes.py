@@ -1,5 +1,6 @@
 """Real nodes, in processes of their own."""
 
+import json
 import os
 import shutil
 import signal
@@ -27,6 +28,11 @@ def eventually(check, timeout_s=20):
         time.sleep(0.01)
 
 
+def _as_text(value):
+    """Return a setting's value as it is written in an environment variable."""
+    return json.dumps(list(map(str, value))) if isinstance(value, list) else str(value)
+
+
 class Nodes:
     """A socket folder, and the nodes that run in it one after another."""
 
@@ -40,7 +46,7 @@ class Nodes:
     def serve(self, memory="64MiB", env=None, **settings):
         """Start a served node, and wait until it replies. The settings apply to later nodes too."""
         self.env |= env or {}
-        self.env |= {f"ASCEND_STORE_{name.upper()}": str(v) for name, v in settings.items()}
+        self.env |= {f"ASCEND_STORE_{name.upper()}": _as_text(v) for name, v in settings.items()}
         command = [*self.prefix, *COMMAND, "serve", "--dir", self.dir, "--memory", memory]
         self.process = subprocess.Popen(command, env=os.environ | self.env)
         eventually(lambda: self.status()["pid"] == self.process.pid, timeout_s=120)

@@ -73,7 +73,7 @@ class EvictionNotifier(NodeObserver, BackgroundTask):
             keys += self._waiting.popleft()[1]
         self._waiting_bytes -= len(keys)
         disk, subscribers = self._disk, self._subscribers_for(owner)
-        if subscribers and owner and tier is Tier.MEMORY and disk and disk.knows_its_keys:
+        if subscribers and owner and tier is Tier.MEMORY and disk and disk.is_connected:
             layout, num_shards, _ = subscribers[0][0].layout_entry
             shape = PageShape((1,) * num_shards[owner.is_checkpoint], layout)
             self._is_querying_disk = True

@@ -276,7 +276,7 @@ class EpochRecords(RuleObserver):
             # Also wait for one attempt to write the disk's record. Otherwise a node that crashed
             # right after confirming could restart and serve the old pages from its disk.
             return not any(
-                tier_client.knows_its_keys
+                tier_client.is_connected
                 and not each.has_failed
                 and each.num_to_check == _NUM_WRITE_CHECKS
                 for tier_client, each in records.items()
@@ -308,7 +308,7 @@ class EpochRecords(RuleObserver):
             or self._busy_until[tier_client] > -inf
             for namespace, state in self._namespaces.items()
             for tier_client, record in state.records.items()
-            if tier_client.knows_its_keys and self.can_exchange(tier_client)
+            if tier_client.is_connected and self.can_exchange(tier_client)
         )
 
     # Exchanges
@@ -331,7 +331,7 @@ class EpochRecords(RuleObserver):
         record = state.records[tier_client]
         record.sent_at, record.is_awaited = self._clock(), False
         record.offered = ours = (
-            self._desired_entries(namespace, tier_client) if tier_client.knows_its_keys else {}
+            self._desired_entries(namespace, tier_client) if tier_client.is_connected else {}
         )
         superseded = [entry for entry in record.layout_entries if entry not in ours]
         self._last_ticket += 1
@@ -364,7 +364,7 @@ class EpochRecords(RuleObserver):
             if not self.can_exchange(tier_client):
                 for record in records.values():
                     record.has_failed, record.num_to_check = True, 1
-            elif tier_client.knows_its_keys and now > self._busy_until[tier_client]:
+            elif tier_client.is_connected and now > self._busy_until[tier_client]:
                 due = (
                     (self._due_at(name, tier_client, record), name)
                     for name, record in records.items()

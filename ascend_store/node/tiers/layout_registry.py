@@ -184,8 +184,7 @@ class LayoutRegistry:
         copy, and add the layouts of that copy to `directory`. Call `on_done` afterwards, even on
         failure.
         """
-        # While a disk is scanning its files, a slot that is taken could appear to be free.
-        may_write = tier_client.knows_its_keys
+        may_write = tier_client.is_connected
         ours = dict(directory.layout_entries) if may_write else {}
         if may_write:
             self._to_write.pop((directory.key, tier_client), None)
@@ -199,7 +198,7 @@ class LayoutRegistry:
             is_due = (
                 self._clock() > directory.background_started_at.get(tier_client, -inf) + FRESH_S
             )
-            if is_due and tier_client.knows_its_keys and self.is_stale(directory, tier_client):
+            if is_due and tier_client.is_connected and self.is_stale(directory, tier_client):
                 directory.background_started_at[tier_client] = self._clock()
                 self.exchange(directory, tier_client, lambda: None)
 
