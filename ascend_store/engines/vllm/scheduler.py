@@ -206,6 +206,14 @@ class ConnectorScheduler(SchedulerPlugin):
             release().unreserve_blocks(self._core.scheduler, request)
             release().clear_failed_load(request)
             return None
+        # After a None, vLLM goes on to the next request, and so perhaps through the whole queue.
+        # This path must therefore be cheap, and must not refresh each request's lookup: a flood of
+        # replies would have the invalidator hold the requests back again.
+        is_deferred = self.invalidator.holds_back_requests or self.store.awaits_lookup(
+            request.request_id
+        )
+        if is_deferred and self.may_load(request):  # vLLM may admit any other despite a None.
+            return None
         self._record_media(request)  # a streaming session gains items
         if (prompt := self._request_info(request)) is None:
             self.store.request_finished(request.request_id, 0)

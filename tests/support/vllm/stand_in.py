@@ -139,15 +139,18 @@ class StandInWorker:
             for group in cache.kv_cache_groups
             for i, (name, spec) in enumerate(group.kv_cache_specs.items())
         }
-        self.connector = KVConnectorFactory.create_connector(
-            self.config, KVConnectorRole.WORKER, cache
-        )
-        self.connector.register_kv_caches(self.tensors)
+        self.connector = None
+        if self.config.kv_transfer_config is not None:
+            self.connector = KVConnectorFactory.create_connector(
+                self.config, KVConnectorRole.WORKER, cache
+            )
+            self.connector.register_kv_caches(self.tensors)
 
     def execute_model(self, step):
         for source, target in step.kv_cache_block_copies or ():
             self.memory[:, target] = self.memory[:, source]
-        self.connector.bind_connector_metadata(step.kv_connector_metadata)
+        if self.connector is not None:
+            self.connector.bind_connector_metadata(step.kv_connector_metadata)
         for request_id in step.finished_req_ids:
             self._sequences.pop(request_id, None)
         for new in step.scheduled_new_reqs:
@@ -170,6 +173,12 @@ class StandInWorker:
         self._drafts = DraftTokenIds(
             list(step.num_scheduled_tokens), [[1] * NUM_DRAFTS for _ in sampled]
         )
+        transfers = None if self.connector is None else self._end_transfers(step)
+        return ModelRunnerOutput(
+            list(step.num_scheduled_tokens), sampled, kv_connector_output=transfers
+        )
+
+    def _end_transfers(self, step):
         self.connector.wait_for_save()
         results = self.connector.get_transfer_results(step.finished_req_ids)
         transfers = KVConnectorOutput(
@@ -178,9 +187,7 @@ class StandInWorker:
             kv_connector_worker_meta=self.connector.build_connector_worker_meta(),
         )
         self.connector.clear_connector_metadata()
-        return ModelRunnerOutput(
-            list(step.num_scheduled_tokens), sampled, kv_connector_output=transfers
-        )
+        return transfers
 
     def _forward(self, sequence, count, num_drafts):
         start, written = sequence.computed, sequence.computed + count
@@ -272,7 +279,8 @@ class StandInWorker:
         self.connector.restore_kv_caches()
 
     def shutdown(self):
-        self.connector.shutdown()
+        if self.connector is not None:
+            self.connector.shutdown()
 
     def synchronize_device(self):
         pass
@@ -293,7 +301,8 @@ class StandInExecutor(Executor):
     def execute_model(self, scheduler_output, non_block=False):
         outputs = self.collective_rpc("execute_model", args=(scheduler_output,))
         self._output = Future()
-        self._output.set_result(self.kv_output_aggregator.aggregate(outputs))
+        aggregator = self.kv_output_aggregator  # An engine without a connector has none.
+        self._output.set_result(aggregator.aggregate(outputs) if aggregator else outputs[0])
         return self._output
 
     def sample_tokens(self, grammar_output, non_block=False):
@@ -326,7 +335,7 @@ class StandIn(EngineCore):
             max_model_len=max_model_len,
             max_num_seqs=16,
             max_num_batched_tokens=chunk,
-            kv_transfer_config=KVTransferConfig(**transfer),
+            kv_transfer_config=transfer and KVTransferConfig(**transfer),
             **arguments,
         ).create_engine_config()
         # The CPU platform would refuse these, so they go in behind its checks.
