@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from ascend_store.core.pages import PageRun
 from ascend_store.node.memory.index import Keys, PageIndex, Rows
+from ascend_store.protocol.answers import Answer
 from ascend_store.protocol.eviction_scores import EvictionScores
 
 Clock = Callable[[], float]
@@ -66,6 +67,10 @@ class LookupAccess(NamedTuple):
     checkpoint_rows: Rows
     short_rows: Rows
     """The row of the last short page that was found. It is empty if none was found."""
+    request_id: str = ""
+    """The id under which the engine will report the request's answer, if the lookup gave one."""
+    num_tokens: int = 0
+    """The length of the prompt, or 0 if the lookup did not give it."""
 
     @property
     def pages(self) -> Keys:
@@ -158,6 +163,12 @@ class EvictionPolicy(ABC):
 
         `parent` is the row of the page before the first saved one, or `HEAD` or `NONE`.
         `parent_bytes` is the size of that page, or 0 if it is not in memory.
+        """
+        return
+
+    def on_answer(self, request_id: str, answer: Answer) -> None:
+        """Observe that a request has finished. The policy may have seen no lookup with this id, and
+        an engine need not report any answer.
         """
         return
 

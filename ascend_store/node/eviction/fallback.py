@@ -20,6 +20,7 @@ from ascend_store.node.eviction.base import (
 from ascend_store.node.eviction.lru import LruPolicy
 from ascend_store.node.feature_guard import FeatureGuard
 from ascend_store.node.memory.index import Keys, PageIndex, Rows, column
+from ascend_store.protocol.answers import Answer
 from ascend_store.protocol.eviction_scores import EvictionScores
 
 
@@ -110,6 +111,9 @@ class _PolicyWithFallback(EvictionPolicy):
 
     def on_save(self, pages: PageRun, parent: int, parent_bytes: int) -> None:
         self._feature.call(self._preferred.on_save, pages, parent, parent_bytes)
+
+    def on_answer(self, request_id: str, answer: Answer) -> None:
+        self._feature.call(self._preferred.on_answer, request_id, answer)
 
     def on_read_expected(self, rows: Rows) -> None:
         self._feature.call(self._preferred.on_read_expected, rows)

@@ -152,6 +152,8 @@ class MemoryTier(LeasedMemory):
             page_rows=pages,
             checkpoint_rows=checkpoints,
             short_rows=last[0],
+            request_id=request.request_id,
+            num_tokens=request.num_tokens,
         )
         if not request.is_refresh:
             self._fork_detection.call(self.seen_prefixes.record, keys)
