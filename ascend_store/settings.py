@@ -11,6 +11,7 @@ import logging
 import os
 import re
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, fields
 from decimal import Decimal
 from enum import Enum
@@ -71,6 +72,30 @@ def parse_size(value: object) -> int:
 
 def _size_or_zero(value: object) -> int:
     return parse_size(value) if _quantity(value, _BYTES, "0, or a size such as 64GiB") else 0
+
+
+class WriteLimit(NamedTuple):
+    """A daily limit on writes, in drive writes per day or in bytes. With neither, there is none."""
+
+    dwpd: float | None = None
+    size_bytes: int | None = None
+
+
+def parse_write_limit(value: object) -> WriteLimit:
+    """Return the limit that a text such as "3dwpd" or "4TB" states, or raise ValueError."""
+    if _word(value) == "unlimited":
+        return WriteLimit()
+    with suppress(ValueError):
+        return WriteLimit(size_bytes=parse_size(value))
+    example = "drive writes per day such as 1dwpd (at most 1000), a size such as 4TB, or unlimited"
+    if not 0 < (dwpd := float(_quantity(value, {"dwpd": 1}, example))) <= 1000:
+        raise ValueError(f"expected {example}")
+    return WriteLimit(dwpd=dwpd)
+
+
+def _write_limit(value: object) -> str:
+    parse_write_limit(value)
+    return _word(value)
 
 
 def parse_duration(value: object) -> float:
@@ -266,6 +291,16 @@ class Settings:
             parse_size,
             Reader.NODE,
             "The most space that the disk tier may use in each folder. It needs `disk` too.",
+        ),
+    )
+    disk_write_budget: str = field(
+        default="1dwpd",
+        metadata=_spec(
+            _write_limit,
+            Reader.NODE,
+            "How much the node may write to the disk tier each day: the drives' rating in drive "
+            "writes per day, such as `3dwpd`, a size such as `4TB`, or `unlimited`.",
+            guide="guides/storage/disk-wear.md",
         ),
     )
     backend: str = field(

@@ -67,6 +67,7 @@ class ServeFlags:
     max_keep: Annotated[str | None, _setting_option("max_keep", "TIME")] = None
     disk: Annotated[list[str] | None, _setting_option("disk", "DIR")] = None
     disk_size: Annotated[str | None, _setting_option("disk_size", "SIZE")] = None
+    disk_write_budget: Annotated[str | None, _setting_option("disk_write_budget", "LIMIT")] = None
     backend: Annotated[str | None, _setting_option("backend", "URL")] = None
     backend_memory: Annotated[str | None, _setting_option("backend_memory", "SIZE")] = None
     fleet: Annotated[str | None, _setting_option("fleet", "URL")] = None

@@ -102,9 +102,9 @@ class NodeObserver(RuleObserver):
         for these pages earlier.
         """
 
-    def on_write_back_ended(self, tier: Tier, pages: PageRun, is_stored: bool) -> None:
-        """Called when the write-back of these pages to a lower tier has ended. `is_stored` is True
-        if the tier has them, and False if the node has given up writing them.
+    def on_write_back_ended(self, tier: Tier, pages: PageRun, loss: Reason | None) -> None:
+        """Called when the write-back of these pages to a lower tier has ended. `loss` is None if
+        the tier has them, and is otherwise the reason why they were not written.
         """
 
     def explain_missing_page(self, key: bytes) -> Reason | None:
@@ -173,8 +173,8 @@ class ObserverList(NodeObserver):
     def on_pages_missing(self, keys: Keys, reason: Reason) -> None:
         self._notify("on_pages_missing", keys, reason)
 
-    def on_write_back_ended(self, tier: Tier, pages: PageRun, is_stored: bool) -> None:
-        self._notify("on_write_back_ended", tier, pages, is_stored)
+    def on_write_back_ended(self, tier: Tier, pages: PageRun, loss: Reason | None) -> None:
+        self._notify("on_write_back_ended", tier, pages, loss)
 
     def explain_missing_page(self, key: bytes) -> Reason | None:
         reason: Reason | None = self._first_result("explain_missing_page", key)

@@ -11,6 +11,7 @@ from typing import NamedTuple
 from ascend_store.admin.handlers.context import HandlerContext
 from ascend_store.admin.handlers.table import HandlerTable
 from ascend_store.admin.supervisor import AdminProcessSupervisor
+from ascend_store.core.pages import Tier
 from ascend_store.features.capacity import handlers as capacity_handlers
 from ascend_store.features.capacity.workload_sampler import WorkloadSampler
 from ascend_store.features.disagg.transfer_holds import TransferHolds
@@ -28,6 +29,8 @@ from ascend_store.features.miss_analysis.eviction_reasons import (
 from ascend_store.features.miss_analysis.request_log import RequestLog
 from ascend_store.features.pins.handlers import PinHandlers
 from ascend_store.features.pins.manager import PinManager
+from ascend_store.features.write_budget.admission import BudgetAdmission
+from ascend_store.features.write_budget.wear import DiskWear
 from ascend_store.node.eviction.fallback import with_lru_fallback
 from ascend_store.node.invalidation.roster import DEFAULT_ROSTER_LIMITS, RosterLimits
 from ascend_store.node.memory.memory_tier import MemoryTier
@@ -111,6 +114,8 @@ def assemble_node(
     _attach_miss_analysis(context, handlers, options.num_eviction_reasons)
     _attach_kv_events(node, events, handlers)
     _attach_estimates(context, handlers)
+    if settings.disk:
+        _attach_write_budget(node, DiskWear(settings, runtime.wall_clock))
 
     rules.merge(options.load_rules(settings))  # This is last, so that every observer sees them.
     admin = options.start_admin(settings, server.loop, rules, handlers.by_method, not embedded)
@@ -169,6 +174,17 @@ def _attach_estimates(context: HandlerContext, handlers: HandlerTable) -> None:
     plugins.add_observer(sampler, guard)
     plugins.add_status_part(sampler.status, guard)
     handlers.add(capacity_handlers.handlers(context, sampler), guard)
+
+
+def _attach_write_budget(node: Node, wear: DiskWear) -> None:
+    plugins = node.plugins
+    guard = plugins.guards["write_budget"]
+    (disk,) = (each for each in node.write_backs if each.tier_client.tier is Tier.DISK)
+    disk.admission = BudgetAdmission(
+        wear.budget, node.memory, disk, is_draining=lambda: node.leases.is_draining
+    )
+    plugins.add_task(wear, guard)
+    plugins.add_status_part(wear.status, guard)
 
 
 class _AdminTask(BackgroundTask):

@@ -123,6 +123,7 @@ def _pool_findings(target: TargetOptions) -> Iterator[Finding]:
     for state in nodes:
         yield from pool_checks.node(state, importlib.metadata.version("ascend-store"))
         yield from pool_checks.tiers(state, probes)
+        yield from pool_checks.wear(state)
         yield from pool_checks.saves(state)
     yield from pool_checks.fleet(nodes, answer["unreached"])
     if not any(state["engines"] for state in nodes):

@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 from ascend_store.cli.options import Json
 from ascend_store.cli.render import views
 from ascend_store.cli.render.output import format_duration
-from ascend_store.cli.render.status import is_private
+from ascend_store.cli.render.status import disk_wear, is_private
 from ascend_store.core.reasons import ADVICE
 from ascend_store.settings import format_size
 
@@ -113,6 +113,24 @@ def _disk_folders(state: Json) -> Iterator[Finding]:
             yield Finding("fault", "Disk", text, _TIER_REMEDIES["disk"])
         else:
             yield Finding("ok", "Disk", f"{where} is up")
+
+
+def wear(state: Json) -> Iterator[Finding]:
+    """Report a fault if a node writes to its disk faster than the drives are rated for."""
+    if not (found := state.get("disk_wear")) or not found.get("drive_bytes"):
+        return
+    rated_dwpd, budget_bytes = found["rated_dwpd"], found.get("budget_bytes", 0)
+    # A budget that was not used yesterday lets the node write twice as much today.
+    is_within_rating = 0 < budget_bytes <= round(rated_dwpd * found["drive_bytes"])
+    if found["dwpd"] > rated_dwpd * (2 if is_within_rating else 1):
+        text = (
+            f"{state['node']} wears its drives faster than their rating of {rated_dwpd:g} drive "
+            f"writes per day allows: {disk_wear(found)}"
+        )
+        remedy = "Set --disk-write-budget to the rating on the drives' data sheet, such as 1dwpd."
+        if is_within_rating:
+            remedy = "Drain or restart the node less often: those writes may exceed the budget."
+        yield Finding("fault", "Disk", text, remedy)
 
 
 def fleet(nodes: list[Json], unreached: list[Json]) -> Iterator[Finding]:

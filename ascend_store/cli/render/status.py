@@ -26,6 +26,7 @@ def show(state: Json) -> None:
         ("pages", f"{state['pages']:,} ({kinds})" if kinds else f"{state['pages']:,}"),
         ("disk", _tier(state["disk"]) if "disk" in state else ""),
         *(("disk folder", _folder(each)) for each in state.get("disk", {}).get("folders", ())),
+        ("disk wear", disk_wear(state["disk_wear"]) if "disk_wear" in state else ""),
         ("backend", _tier(state["backend"]) if "backend" in state else ""),
         *(("direct", f"process {rank['pid']}, {_tier(rank)}") for rank in state.get("direct", ())),
     ]
@@ -121,6 +122,17 @@ def _folder(folder: Json) -> str:
     used = f"{format_size(folder['used_bytes'])} of {format_size(folder['capacity_bytes'])} used"
     state = f"down: {folder['error']}" if folder["error"] else "up"
     return _join(folder["path"], state, folder["is_scanning"] and "scanning its files", used)
+
+
+def disk_wear(wear: Json) -> str:
+    """Describe the last day's writes to a disk tier, and its write budget."""
+    written = f"{format_size(wear['written_bytes'])} written in 24 hours"
+    if drive_bytes := wear.get("drive_bytes"):
+        written += f" ({wear['dwpd']:.2f} drive writes per day of {format_size(drive_bytes)})"
+    if not (budget_bytes := wear.get("budget_bytes")):
+        return f"{written}, no budget"
+    share_left = max(0, wear["budget_left_bytes"]) / budget_bytes
+    return f"{written}, {share_left:.0%} left of a daily budget of {format_size(budget_bytes)}"
 
 
 def _tier(tier: Json) -> str:

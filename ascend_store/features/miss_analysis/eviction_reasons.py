@@ -58,9 +58,9 @@ class MissingPageTracker(NodeObserver):
         self.table = EvictionReasonTable(table_size)
         self._clock = clock
         self._unwritten: dict[Tier, EvictionReasonTable] = {}
-        """For each lower tier, a table of the pages that the node failed to write to it. If such a
-        page is later evicted from memory, its miss is blamed on the failed write. A tier's table is
-        created at its first failure.
+        """For each lower tier, a table of the pages that the node did not write to it, and why.
+        If such a page is later evicted from memory, its miss gets that reason. A tier's table is
+        created for the first such page.
         """
 
     def on_pages_missing(self, keys: Keys, reason: Reason) -> None:
@@ -72,18 +72,20 @@ class MissingPageTracker(NodeObserver):
         if tier is Tier.MEMORY:
             # The eviction would have lost nothing if the lower tier had taken the page.
             for unwritten in self._unwritten.values():
-                self._note_unless_explained(_listed_in(unwritten, keys), Reason.SAVE_SHED)
+                codes, _ = unwritten.of(removed := unpack(keys))
+                for code in set(codes.tolist()) - {_CODES[Reason.NOT_STORED]}:
+                    self._note_unless_explained(removed[codes == code], REASONS[code])
         elif reason is Reason.EVICTED:
             self._note_unless_explained(unpack(keys), reason)
 
-    def on_write_back_ended(self, tier: Tier, pages: PageRun, is_stored: bool) -> None:
+    def on_write_back_ended(self, tier: Tier, pages: PageRun, loss: Reason | None) -> None:
         unwritten = self._unwritten.get(tier)
-        if not is_stored:
+        if loss is not None:
             keys = unpack(pages.keys)
-            self._note_unless_explained(keys, Reason.SAVE_SHED)
+            self._note_unless_explained(keys, loss)
             if unwritten is None:
                 unwritten = self._unwritten[tier] = EvictionReasonTable(self._table_size)
-            unwritten.note(keys, Reason.SAVE_SHED, 0)
+            unwritten.note(keys, loss, 0)
         elif unwritten is not None:
             unwritten.note(_listed_in(unwritten, pages.keys), Reason.NOT_STORED, 0)
 

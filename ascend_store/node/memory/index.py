@@ -122,6 +122,10 @@ class PageIndex:
         """
         return _paired(self._parent_low, self._parent_high, rows)
 
+    def parent_row(self, row: int) -> int:
+        """Return the row of one page's parent, or `NONE` if no row has the parent's key."""
+        return self.get(self._parent_low.item(row), self._parent_high.item(row))
+
     def set_parent(self, row: int, low: int, high: int) -> None:
         self._parent_low[row], self._parent_high[row] = low, high
 

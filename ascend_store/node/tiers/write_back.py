@@ -1,6 +1,7 @@
 """Copies the memory tier's pages to one lower tier in the background. This is a state machine."""
 
 import logging
+from abc import ABC, abstractmethod
 from collections import Counter, deque
 from collections.abc import Callable, Iterable
 from functools import partial
@@ -41,6 +42,22 @@ itself be what crashes the tier's client.
 """
 
 
+class WriteAdmission(ABC):
+    """Chooses the pages that a `WriteBack` writes, for a tier that should not get all of them."""
+
+    @abstractmethod
+    def admit(self, rows: Rows) -> Rows:
+        """Return the rows of the pages to write now, in the order in which to write them.
+
+        `rows` is not empty, and has pages that the tier lacks and that were just saved or used.
+        `WriteBack.is_withheld` is true for them. The result may include other withheld pages.
+        """
+
+    @abstractmethod
+    def on_written(self, size_bytes: int) -> None:
+        """Observe that this many bytes have been written to the tier."""
+
+
 class WriteBack:
     """Queues pages for one lower tier, and sends the calls that store them there.
 
@@ -50,6 +67,9 @@ class WriteBack:
 
     A page's memory is protected from reuse only while the call that writes it is in flight. A page
     that is still queued may therefore be evicted, and its write-back is then shed.
+
+    If there is an `admission`, only the pages that it admits are put. The others are *withheld*,
+    and are offered to it again at each hit.
     """
 
     def __init__(
@@ -65,6 +85,10 @@ class WriteBack:
         """The total bytes of the pages that wait to be written to the tier, or to be checked for
         presence there. This includes the pages of calls in flight.
         """
+        self.admission: WriteAdmission | None = None
+        self.is_withheld: NDArray[np.bool_] = column(memory.max_pages + 1, np.bool_)
+        """For each page's row, whether the tier lacks the page because it was not admitted."""
+        self._admission_guard = memory.plugins.guards["write_budget"]
         self._refusals = RefusalLog(f"the {tier_client.tier} ({tier_client.label})", logger)
         self._memory, self._refresh_s, self._clock = memory, refresh_s, clock
         self._check_at: NDArray[np.float64] = column(memory.max_pages + 1, np.float64)
@@ -115,8 +139,11 @@ class WriteBack:
         the tier has them, because a backend may report a key as present although it has lost the
         value.
         """
-        self._enqueue(self._to_put, self._memory.pages(rows))
-        self._check_at[rows], self._failures[rows] = inf, 0
+        self.is_withheld[rows] = False  # The rows may have held other pages before.
+        if self.admission is None or self._memory.is_in_transit(rows):
+            self._enqueue_puts(rows)
+        else:
+            self._offer(rows)
 
     def prioritize(self, rows: Rows) -> None:
         """Move the pages in `rows` to the front of the write-back, because an engine on another
@@ -140,14 +167,18 @@ class WriteBack:
         lacks.
         """
         self._check_at[rows] = self._clock() + self._refresh_s if is_stored else 0
+        self.is_withheld[rows] = False
         if not is_stored:
             self.on_used(rows)
 
     def on_used(self, rows: Rows) -> None:
         """Handle a hit on the pages in `rows`. For each page that has not been checked within
         `refresh_s`, queue a check that the tier still has it. A page that the tier lacks is then
-        written again.
+        written again. A withheld page needs no check, and gets another chance to be written.
         """
+        if self.admission is not None and (is_withheld := self.is_withheld[rows]).any():
+            self._offer(rows[is_withheld])
+            rows = rows[~is_withheld]
         if len(rows := rows[self._check_at[rows] <= self._clock()]):
             self._enqueue(self._to_check, self._memory.pages(rows))
             self._check_at[rows] = inf
@@ -197,6 +228,26 @@ class WriteBack:
             self._complete(_select(pages, rows == NONE), "shed")
             if rows.any():
                 self._send_put(_select(pages, rows != NONE), rows[rows != NONE])
+
+    def _offer(self, rows: Rows) -> None:
+        """Queue a put of those of these pages that the `admission` admits, and withhold the rest.
+        If the admission has raised an exception, every page is put.
+        """
+        assert self.admission is not None
+        is_new = ~self.is_withheld[rows]
+        self.is_withheld[rows], self._check_at[rows] = True, 0
+        admitted = self._admission_guard.call(self.admission.admit, rows)
+        admitted = rows if admitted is None else admitted
+        self.is_withheld[admitted] = False
+        self._enqueue_puts(admitted)
+        tier = self.tier_client.tier
+        for pages in self._memory.pages(rows[is_new & self.is_withheld[rows]]):
+            self.counts[f"pages_withheld.{tier}"] += pages.num_pages
+            self._memory.observers.on_write_back_ended(tier, pages, Reason.SAVE_SHED)
+
+    def _enqueue_puts(self, rows: Rows) -> None:
+        self._enqueue(self._to_put, self._memory.pages(rows))
+        self._check_at[rows], self._failures[rows] = inf, 0
 
     def _send_put(self, pages: PageRun, rows: Rows) -> None:
         """Send a `PUT`, and hold a refcount on its pages until their memory is safe to reuse."""
@@ -264,9 +315,18 @@ class WriteBack:
             return
         is_stored = np.frombuffer(results, np.uint8) == Result.OK
         self._complete(_select(pages, is_stored))
-        if not is_stored.all():
-            self.backlog_bytes -= _size_bytes(absent := _select(pages, ~is_stored))
+        if is_stored.all():
+            return
+        absent = _select(pages, ~is_stored)
+        if self.admission is None:
+            self.backlog_bytes -= _size_bytes(absent)
             self._enqueue(self._to_put, [absent])
+            return
+        rows = self._memory.present_in_shape(absent)
+        self._complete(_select(absent, rows == NONE), "shed")
+        if len(rows := rows[rows != NONE]):
+            self.backlog_bytes -= len(rows) * pages.shape.size_bytes
+            self._offer(rows)
 
     def _on_put_done(self, pages: PageRun, results: bytes) -> None:
         """Handle the reply to a `PUT`. Queue a page again if its write failed and it has attempts
@@ -298,6 +358,8 @@ class WriteBack:
         count = results.count(Result.OK)
         self.counts[f"pages_written.{self.tier_client.tier}"] += count
         self.counts[f"bytes_written.{self.tier_client.tier}"] += count * sum(pages.shape.sizes)
+        if self.admission is not None and count:
+            self._admission_guard.call(self.admission.on_written, count * pages.shape.size_bytes)
 
     def _complete(self, pages: PageRun, loss: str = "") -> None:
         """End the write-back of these pages: subtract them from `backlog_bytes`, and notify the
@@ -318,7 +380,7 @@ class WriteBack:
             if loss:
                 self.counts[f"pages_{loss}.{self.tier_client.tier}"] += pages.num_pages
             self._memory.observers.on_write_back_ended(
-                self.tier_client.tier, pages, is_stored=not loss
+                self.tier_client.tier, pages, Reason.SAVE_SHED if loss else None
             )
 
 

@@ -68,6 +68,9 @@ disk:
   # kubelet's disk. Avoid that: the kubelet evicts Pods when its disk fills. A sidecar uses an
   # emptyDir instead.
   hostPath: ""
+  # How much each node may write to its disk tier in a day: the drives' rating in drive writes per
+  # day (3dwpd), a size (4T), or unlimited. Give a size if several nodes share a drive.
+  writeBudget: 1dwpd
 
 # The store through which hosts share pages.
 backend:

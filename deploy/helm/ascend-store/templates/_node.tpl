@@ -68,6 +68,7 @@ ascend-store/{{ .Release.Namespace }}/{{ .Release.Name }}
 {{- with .Values.disk.size }}
 - {name: ASCEND_STORE_DISK, value: /var/cache/ascend-store/private}
 - {name: ASCEND_STORE_DISK_SIZE, value: {{ . }}}
+- {name: ASCEND_STORE_DISK_WRITE_BUDGET, value: {{ $.Values.disk.writeBudget | default "1dwpd" | quote }}}
 {{- end }}
 {{- with include "ascend-store.url" (list . "backend") }}
 - {name: ASCEND_STORE_BACKEND, value: {{ quote . }}}
