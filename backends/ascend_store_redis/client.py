@@ -4,11 +4,13 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from ascend_store.backend import Backend, Item, Result, is_record
+from ascend_store.core.math import cdiv
 from ascend_store_redis.budget import Budget
 from ascend_store_redis.connections import (
     Connections,
     ErrorReply,
     get_command,
+    get_range_command,
     key_commands,
     set_commands,
 )
@@ -16,10 +18,11 @@ from ascend_store_redis.index import Entry, cost_of
 from ascend_store_redis.url import Url
 
 _MAX_GET_BYTES = 4 << 20
-"""The most bytes to request in one pipeline of GETs.
+"""The most bytes to request at a time. A larger value is read in ranges.
 
-Redis copies all replies before it sends any, so a longer pipeline is slower. The copies count
-against `maxmemory`, so a small server gets shorter pipelines.
+Redis copies all replies before it sends any, so asking for more is slower. From 8 MiB on, its
+allocator also maps fresh memory for each reply, and the page faults quadruple its CPU time. The
+copies count against `maxmemory`, so a small server is asked for less.
 """
 _EXISTS_RESULTS = {1: Result.OK, 0: Result.MISSING}
 _GET_RESULTS = {True: Result.OK, False: Result.WRONG_SIZE, None: Result.MISSING}
@@ -33,6 +36,7 @@ class RedisBackend(Backend):
 
     def __init__(self, url: Url, timeout_s: float) -> None:
         self._connections = Connections(url, timeout_s)
+        self._may_get_ranges = True
         try:
             self._budget = Budget(self._connections, url.size_bytes, timeout_s)
         except BaseException:
@@ -79,10 +83,32 @@ class RedisBackend(Backend):
         step = max(1, step_bytes // max(item.size_bytes for item in items))
         for start in range(0, len(items), step):
             batch = items[start : start + step]
+            if batch[0].size_bytes > step_bytes and self._get_ranges(batch[0], step_bytes):
+                results.append(Result.OK)
+                continue
             replies = self._connections.run([get_command(i.key.encode(), i.view()) for i in batch])
             results += [_GET_RESULTS[r] if r in _GET_RESULTS else _failure(r) for r in replies]
         self._record_hits([item.key for item in items], results)
         return results
+
+    def _get_ranges(self, item: Item, max_bytes: int) -> bool:
+        """Read a value in ranges of at most `max_bytes`, and return whether that worked. If not, a
+        GET must tell why, because GETRANGE treats a missing value like a short one.
+        """
+        if not self._may_get_ranges:
+            return False
+        key, view = item.key.encode(), item.view()
+        range_bytes = cdiv(len(view), cdiv(len(view), max_bytes))
+        for first in range(0, len(view), range_bytes):
+            end = first + range_bytes
+            # The last range asks for a byte too many, which only a longer value has.
+            last = end - 1 if end < len(view) else len(view)
+            (reply,) = self._connections.run([get_range_command(key, first, last, view[first:end])])
+            if reply is not True:
+                if isinstance(reply, ErrorReply) and reply.code in ("NOPERM", "ERR"):
+                    self._may_get_ranges = False
+                return False
+        return True
 
     def _remove(self, keys: list[str]) -> list[Result]:
         replies = self._connections.run(key_commands(b"UNLINK", map(str.encode, keys)))

@@ -80,6 +80,11 @@ def get_command(key: bytes, into: memoryview) -> Command:
     return Command(key, b"*2\r\n$3\r\nGET\r\n$%d\r\n%b\r\n" % (len(key), key), into=into)
 
 
+def get_range_command(key: bytes, first: int, last: int, into: memoryview) -> Command:
+    """Build a GETRANGE of the bytes from `first` to `last`, both included."""
+    return command(b"GETRANGE", key, b"%d" % first, b"%d" % last)._replace(into=into)
+
+
 def set_commands(values: Mapping[bytes, memoryview], options: Sequence[bytes]) -> list[Command]:
     start, suffix = b"*%d\r\n$3\r\nSET\r\n" % (3 + len(options)), b"\r\n" + _bulk_strings(options)
     return [

@@ -98,6 +98,25 @@ class TestRedis(Suite):
         assert (results, target.view() == data) == ([OK, OK], True)
         assert peak_bytes < MiB
 
+    def test_a_large_value_is_read_in_ranges_and_its_size_is_still_checked(self, servers, client):
+        ((key, data), absent), node = new_values(9 * MiB, 9 * MiB), admin(servers.members[0])
+        expect(client.put([(key, data)]), OK)
+        node.config_resetstat()
+        expect(client.get([(key, data)]), OK)
+        commands = node.info("commandstats")
+        assert "cmdstat_get" not in commands and commands["cmdstat_getrange"]["calls"] >= 3
+        for wrong in (data[:-1], data + b"!", data + data):
+            expect(client.get([(key, wrong)]), Result.WRONG_SIZE)
+        expect(client.get([absent]), MISSING)
+
+    def test_a_login_without_getrange_reads_large_values_whole(self, start, connect):
+        rules = "old on >pw ~as1-* +get +set +touch +unlink"
+        member = start("--user", *rules.split())
+        client = connect(f"redis://old:pw@{where(member)}")
+        values = [(f"as1-{key}", data) for key, data in new_values(5 * MiB)]
+        expect(client.put(values) + client.get(values) + client.get(values), OK)
+        assert admin(member).info("commandstats")["cmdstat_getrange"]["rejected_calls"] == 1
+
     def test_the_timeout_is_for_each_4_mib_of_a_value(self, client, monkeypatch):
         """The timeout scales like a node's deadline, though Python times `sendall` as a whole."""
         sizes, sendall = [], socket.socket.sendall
