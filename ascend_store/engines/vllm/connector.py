@@ -10,7 +10,7 @@ from vllm.platforms import current_platform
 from ascend_store.core.errors import SettingsError
 from ascend_store.core.pages import Tier
 from ascend_store.engines.patching import caller
-from ascend_store.engines.vllm import config_checks
+from ascend_store.engines.vllm import config_checks, spin_wait
 from ascend_store.engines.vllm.ascend.model_runner import AscendHooks
 from ascend_store.engines.vllm.features.disagg import prefill_reply_without_pool
 from ascend_store.engines.vllm.hooks import engine_core
@@ -273,7 +273,9 @@ class AscendPoolConnector(AscendHooks, _Base):
     def build_connector_meta(self, scheduler_output: "SchedulerOutput") -> ConnectorMetadata:
         if self._scheduler is None:
             return ConnectorMetadata([])
-        return self._scheduler.step(scheduler_output)
+        metadata = self._scheduler.step(scheduler_output)
+        spin_wait.on_step(metadata.idle)
+        return metadata
 
     def update_connector_output(self, connector_output: "KVConnectorOutput") -> None:
         if self._scheduler is not None and (meta := connector_output.kv_connector_worker_meta):
@@ -340,6 +342,7 @@ class AscendPoolConnector(AscendHooks, _Base):
     def bind_connector_metadata(self, connector_metadata: ConnectorMetadata) -> None:
         super().bind_connector_metadata(connector_metadata)
         if self._worker is not None:
+            spin_wait.on_step(connector_metadata.idle)
             self._worker.begin_step(connector_metadata)
 
     def wait_for_save(self) -> None:

@@ -228,6 +228,12 @@ FOR_MEDIA = (
 
 WHERE_PRESENT = (
     Patch(
+        "vllm.distributed.device_communicators.shm_broadcast",
+        "sched_yield",
+        why="Sleep between messages while the engine only waits for loads.",
+        if_missing="The engine core or a worker spins, and takes a core from those loads.",
+    ),
+    Patch(
         "torch.nn:Module",
         "load_weights",
         why="Notice a trainer that loads weights into the model of an `LLM` in its own process.",
