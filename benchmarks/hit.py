@@ -32,9 +32,13 @@ def forget(engine):
     eventually(lambda: engine.call(lambda llm: llm.reset_prefix_cache()), timeout_s=120)
 
 
-def overhead(engine, prompt=PROMPTS[0]):
-    # A vLLM worker spins for a second after its last step, and would take a core from the next.
+def wait_for_idle_workers():
+    """A vLLM worker spins for a second after its last step, and would take a core from the next."""
     time.sleep(1.2)
+
+
+def overhead(engine, prompt=PROMPTS[0]):
+    wait_for_idle_workers()
     forget(engine)
     return engine.call(first_token, prompt, 2048) - engine.call(first_token, prompt, 2048)
 

@@ -119,7 +119,8 @@ def put_then_get(own, keys, put, get, name=lambda key: shard_format.name(key, 0,
 
     def timed_get():
         elapsed = seconds(get)
-        own.remove([name(key) for key in keys])
+        if own is not None:
+            own.remove([name(key) for key in keys])
         return elapsed
 
     return {"put": timed_put, "get": timed_get}

@@ -214,9 +214,11 @@ class TierClient:
         the tier is down, or if so much is in flight that the caller must wait for a call to finish.
         """
         calls, num_lanes = self._in_flight(op), max_calls(self.lanes, op)
+        if not self.accepts_calls or len(calls) >= num_lanes:
+            return 0
         window = min(self.speeds[op].bytes_per_s * WINDOW_S, self._capacity_bytes / 4)
         room = window - sum(pending.size_bytes for pending in calls)
-        if not self.accepts_calls or len(calls) >= num_lanes or (calls and room < shape.size_bytes):
+        if calls and room < shape.size_bytes:
             return 0
         lane_share = window / max(_MIN_CALLS_PER_WINDOW, num_lanes)
         return max(1, int(min(room, lane_share, CALL_BYTES[op])) // shape.size_bytes)

@@ -11,6 +11,7 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 
+import psutil
 import pytest
 import redis
 
@@ -227,6 +228,28 @@ def test_a_password_reaches_neither_the_process_list_nor_the_status(nodes, serve
         shown = [Path(f"/proc/{s['pid']}/cmdline").read_text() for s in (status, status["backend"])]
         node_control.stop(nodes.dir)
     assert "s3cret" not in str([status, shown, (nodes.dir / "node.log").read_text()])
+
+
+@pytest.mark.parametrize("name", ["mooncake", "yuanrong"])
+def test_more_lanes_run_in_more_processes_which_are_replaced_together(nodes, servers, keys, name):
+    def clients():
+        children = psutil.Process(nodes.process.pid).children()
+        return {child.pid for child in children if "child_main" in " ".join(child.cmdline())}
+
+    with servers(name, 256 << 20) as store, Client(nodes) as client:
+        nodes.serve("2MiB", backend=store.url, backend_lanes=8, tier_timeout=10)
+        nodes.settled()
+        for pages in (keys, chain("flood", 20), chain("more", 20)):
+            assert client.save(pages) is None
+            nodes.settled()
+        (second,) = (before := clients()) - {nodes.status()["backend"]["pid"]}
+        assert client.load(keys) is None
+        os.kill(second, signal.SIGKILL)
+        eventually(lambda: nodes.count("outages.backend"))
+        nodes.settled()
+        assert len(clients()) == 2 and clients().isdisjoint(before)
+        assert client.load(chain("flood", 20)) is None
+    assert nodes.count("pages_fetched.backend") >= 30
 
 
 def test_a_contributed_segment_outlasts_its_nodes_client(nodes, servers, tmp_path, keys):
