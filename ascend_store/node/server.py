@@ -31,7 +31,7 @@ used, because no operator has set memory aside for it. A served node pre-faults 
 as soon as it starts.
 """
 _MAX_BACKLOG_BYTES = 4 << 20
-_READ_BYTES_WITH_TIERS = 32 << 10
+_READ_BYTES_WITH_TIERS = 8 << 10
 """How much a node with lower tiers reads from one client in a turn of its main loop. While the node
 worked through a whole burst of lookups, the tiers' replies would lie unread and seem to be late.
 """

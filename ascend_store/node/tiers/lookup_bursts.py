@@ -22,8 +22,10 @@ WINDOW_PAGES = 4096
 """The number of pages that the running searches may ask for together. A tier that checks 100,000
 keys a second answers for all of them in a tenth of the default `lookup_timeout`.
 """
-MIN_SEARCHES, MAX_SEARCHES = 8, 64
-"""How many searches run at once, if their prompts are very long or very short."""
+MIN_SEARCHES, MAX_SEARCHES = 8, 32
+"""How many searches run at once, if their prompts are very long or very short. Each takes some
+turns of the node's main loop, and more searches would make every turn longer.
+"""
 _MAX_CALLS = 2
 """The `EXISTS` calls that one tier is sent at once. Further ones would only wait in its child."""
 

@@ -184,7 +184,6 @@ class _RunningSearch:
     handle: TierSearch
     send_progress: Send | None
     directory: LayoutDirectory
-    arrived_at: float
     deadline: float
     dry_run: DryRun | None
     steps: Iterator[TierClient] = field(default_factory=lambda: iter(()))
@@ -249,9 +248,10 @@ class TierLookups:
         self._window: SearchWindow[_RunningSearch] = SearchWindow()
         self._shared_calls = SharedCalls(clock)
         self._batchers = {tier_client: QueryBatcher(tier_client) for tier_client in tier_clients}
-        self._timed_out_at = -inf
-        self._timeout_reason: Reason | None = None
-        """The miss reason of the latest search that timed out, which it did at `_timed_out_at`."""
+        self._progress_at = -inf
+        """When an engine's search last ended with every answer that it needed from the tiers."""
+        self._late_reason: Reason | None = None
+        """The miss reason for a queued search that times out. It names the last tier called."""
 
     def __len__(self) -> int:
         return len(self._running) + len(self._window)
@@ -276,7 +276,7 @@ class TierLookups:
 
         The result is set at once if no tier needs to be queried, and otherwise by the request's
         deadline. In a burst, the search may first wait for its turn. That wait does not count
-        toward the deadline, unless another search times out in the meantime.
+        toward the deadline for as long as the tiers keep completing other searches.
 
         `send_progress` identifies the client. It is called with an `InProgress` before the search
         waits for its turn, and before each call to a slow tier.
@@ -291,14 +291,12 @@ class TierLookups:
             found.incompatible_layouts = directory.incompatible_layouts(request.layout_entry)
             return TierSearch(found)
         search = _PageLocations(request, found, self._memory)
-        now = self._clock()
         running = _RunningSearch(
             search=search,
             handle=TierSearch(),
             send_progress=send_progress,
             directory=directory,
-            arrived_at=now,
-            deadline=now + request.wait_s,
+            deadline=self._clock() + request.wait_s,
             dry_run=dry_run,
         )
         running.steps = self._steps(running)
@@ -335,31 +333,27 @@ class TierLookups:
         now = self._clock()
         for running in [running for running in self._running if now > running.deadline]:
             running.search.found.error = running.timeout_reason
-            if not running.dry_run:
-                self._timed_out_at, self._timeout_reason = now, running.timeout_reason
             self._finish(running)
         if self._window:
             self._advance_queue(now)
 
     def _advance_queue(self, now: float) -> None:
-        """Start the queued searches that fit into the window.
-
-        While the tiers keep answering, a search's deadline counts from its start. Once a search has
-        timed out, those queued behind it keep the deadline that they arrived with, so a stalled
-        tier delays a burst no longer than it delays one lookup.
-        """
-
-        def keeps_deadline(queued: _RunningSearch) -> bool:
-            return queued.arrived_at <= self._timed_out_at
-
-        for queued in self._window.remove_oldest(lambda q: keeps_deadline(q) and now > q.deadline):
-            queued.search.found.error = self._timeout_reason
+        """End the queued searches that are overdue, and start those that fit into the window."""
+        for queued in self._window.remove_oldest(lambda each: now > self._queued_deadline(each)):
+            queued.search.found.error = self._late_reason
             self._require_readings(queued)
             self._finish(queued)
         while (running := self._window.dequeue()) is not None:
-            if not keeps_deadline(running):
-                running.deadline = self._clock() + running.search.request.wait_s
+            running.deadline = self._queued_deadline(running)
             self._begin(running)
+
+    def _queued_deadline(self, queued: _RunningSearch) -> float:
+        """Return a queued search's deadline, which moves on whenever the tiers complete a search.
+
+        So a burst may take as long as it needs, but a stalled tier delays it no longer than it
+        delays a single lookup.
+        """
+        return max(queued.deadline, self._progress_at + queued.search.request.wait_s)
 
     def _begin(self, running: _RunningSearch) -> None:
         self._running[running] = None
@@ -513,9 +507,12 @@ class TierLookups:
         if running not in self._running:
             return
         if (tier_client := next(running.steps, None)) is None:
+            has_called_a_tier = running.timeout_reason is not None
+            if has_called_a_tier and not (running.dry_run or running.search.found.error):
+                self._progress_at = self._clock()
             self._finish(running)
         else:
-            running.timeout_reason = tier_client.late_reason
+            running.timeout_reason = self._late_reason = tier_client.late_reason
 
     def _on_tier_reply(
         self,

@@ -64,7 +64,7 @@ def burst(client, count, num_pages=4):
 def test_a_burst_that_outlasts_the_lookup_timeout_hits_with_few_calls(count, num_pages):
     client = Client(node := Node())
     burst(client, count, num_pages)
-    assert run(node, call_s=0.03) < 100
+    assert run(node, call_s=0.03) < 200
     assert max(client.took_s.values()) > WAIT_S
     assert client.errors == {None: count} and not node.tiers.counts["outages.backend"]
     found = bytes([Tier.BACKEND]) * num_pages
@@ -85,6 +85,15 @@ def test_a_stalled_backend_delays_a_burst_no_longer_than_one_lookup(stalled):
     assert client.errors == {Reason.BACKEND_LATE: 300}
     assert max(client.took_s.values()) < WAIT_S + 0.02
     assert len(node.backend.children[0].calls) < 8, "abandoned queries would delay the recovery"
+
+
+def test_a_stall_in_the_middle_of_a_burst_ends_the_rest_within_one_timeout():
+    client = Client(node := Node())
+    burst(client, 1000)
+    run(node, call_s=0.03, until=lambda: len(client.results) > 500)
+    node.backend.stalled = set(TierOp)
+    assert run(node, call_s=0.01) <= WAIT_S / 0.01 + 1
+    assert set(client.errors) == {None, Reason.BACKEND_LATE}
 
 
 def test_a_backend_that_fails_during_a_burst_ends_every_lookup_at_once():
