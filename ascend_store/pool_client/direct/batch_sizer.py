@@ -53,6 +53,19 @@ class BatchSizer:
         size_bytes = min(self._allowed_bytes, self.bytes_per_s * WINDOW_S / MAX_GETS_IN_FLIGHT)
         return max(1, int(size_bytes) // shape.size_bytes)
 
+    def num_pages_to_get(self, shape: PageShape, num_in_flight: int) -> int:
+        """Return how many pages a load's next get may have, given that `num_in_flight` of its pages
+        are being fetched. Return 0 if the load must first wait for one of those.
+
+        A load has at most `WINDOW_S` worth of pages in flight, and only one page while the speed is
+        not known. On a slow or shared link, more would make all of them miss their deadlines.
+        """
+        if (speed := self.bytes_per_s) == inf:
+            return 0 if num_in_flight else 1
+        count = self.num_pages(shape)
+        fits = (num_in_flight + count) * shape.size_bytes <= speed * WINDOW_S
+        return count if fits or not num_in_flight else 0
+
     def measure(self, results: Future[bytes], shape: PageShape) -> None:
         """Time a get or put that has just started, and adjust the batch size when it ends.
         `results` gives one `Result` byte for each page.

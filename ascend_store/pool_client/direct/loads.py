@@ -149,10 +149,12 @@ class DirectLoader:
     def _start_get(self, stream: _Stream, wait_s: float) -> bool:
         """Start a backend get for the next pages that a loading thread will read and that have not
         been requested yet, waiting up to `wait_s` for room in the staging buffer. Return False if
-        all of the thread's pages have already been requested.
+        all of the thread's pages have already been requested, or if enough of them are in flight.
         """
         start, shape = sum(get.pages.num_pages for get in stream.gets), stream.remaining.shape
-        count = min(self.batch_sizer.num_pages(shape), stream.remaining.num_pages - start)
+        num_in_flight = sum(get.pages.num_pages for get in stream.gets if not get.results.done())
+        count = self.batch_sizer.num_pages_to_get(shape, num_in_flight)
+        count = min(count, stream.remaining.num_pages - start)
         if not count:
             return False
         slots = self._context.allocate_slots(count, shape, wait_s)
