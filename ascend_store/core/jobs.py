@@ -64,6 +64,10 @@ class Job(NamedTuple):
     """How long a load may take before it fails, so that the engine computes the tokens instead of
     waiting for a slow tier. By default there is no limit.
     """
+    queue_s: float = 0.0
+    """How long a load may queue for a busy lower tier. Only the load of a P/D transfer does. Any
+    other fails at once, so that the engine computes the tokens.
+    """
 
 
 class JobOutcome(NamedTuple):

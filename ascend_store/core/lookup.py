@@ -14,7 +14,8 @@ from ascend_store.core.reasons import Mode, Reason
 Name = Annotated[str, msgspec.Meta(max_length=1024)]
 Count = Annotated[int, msgspec.Meta(ge=0, le=1 << 62)]
 Positive = Annotated[int, msgspec.Meta(ge=1, le=1 << 62)]
-Seconds = Annotated[float, msgspec.Meta(ge=0, le=1e8)]
+MAX_SECONDS = 1e8
+Seconds = Annotated[float, msgspec.Meta(ge=0, le=MAX_SECONDS)]
 
 MAX_REQUEST_CHARS = 256
 """The length to which the pool truncates a request's id. The limit is needed because an engine's
@@ -119,6 +120,18 @@ class LookupResult(Message, tag="Found", kw_only=True):
     epoch: int = 0
     """The namespace's epoch. A request with another epoch finds nothing, and must be resent."""
     mode: Mode = Mode.ON
+    queued_bytes: dict[Tier, list[Count]] = {}
+    """For each lower tier, how many bytes each of the loads that it is serving has yet to get."""
+    max_fetch_bytes: Count | None = None
+    """The size of the largest page from a lower tier for which the node can make room in its
+    memory, or None if the node has not checked.
+    """
+    no_room_reason: Reason = Reason.POOL_FULL
+    """The miss reason for a page that is larger than `max_fetch_bytes`."""
+
+    def can_fetch(self, page_bytes: int) -> bool:
+        """Return whether the node can make room for a page of this size from a lower tier."""
+        return self.max_fetch_bytes is None or page_bytes <= self.max_fetch_bytes
 
     def within(self, farthest: Tier) -> "LookupResult":
         """Return a result whose `prefix` and `checkpoints` have a 1 for each page that was found in

@@ -26,6 +26,7 @@ class Reason(StrEnum):
     BACKEND_LATE = "backend_late"
     NO_BACKEND = "no_backend"
     TOO_SLOW = "too_slow"
+    TIER_BUSY = "tier_busy"
     CORRUPT = "corrupt"
     EVICTED = "evicted"
     NOT_HELD = "not_held"
@@ -145,6 +146,11 @@ PAGES_NOT_LOADED = {
         "The pages were in a lower tier, and recomputing them was faster than fetching them.",
         "Use a faster tier, raise `--memory`, or run `ascend-store prefetch` on the prompt.",
     ),
+    Reason.TIER_BUSY: Advice(
+        "The pages were in a lower tier, which was busy with other loads and could not have "
+        "delivered these too in time.",
+        "Use a faster tier, raise `--memory`, or raise the engine's `transfer_timeout`.",
+    ),
     Reason.DISK_DOWN: Advice(
         "The disk tier was down. It may have the pages.",
         _SEE_ERROR,
@@ -185,7 +191,8 @@ PAGES_NOT_LOADED = {
     ),
     Reason.NOT_HELD: Advice(
         "The node could not reserve the hit's pages for the load. They need more than half of its "
-        "memory, or more than its pins leave, or the engine's ranks are on several hosts.",
+        "memory, or more than its pins, keeps and holds leave, or the engine's ranks are on "
+        "several hosts.",
         _MORE_MEMORY,
     ),
     Reason.HANDOVER_LATE: Advice(
@@ -226,8 +233,10 @@ did not load them.
 
 SAVE_DROPPED = {
     Reason.POOL_FULL: Advice(
-        "The node's memory was full, and no page could be evicted to make room.",
-        _MORE_MEMORY,
+        "The node's memory was full, and no page could be evicted to make room for a save, or for "
+        "a page from a lower tier.",
+        "Give the node more memory with `--memory`, or lower other tenants' reserves with "
+        "`ascend-store quota`.",
     ),
     Reason.BACKLOG: Advice(
         "Unfinished saves already referenced half of the engine's KV cache blocks.",

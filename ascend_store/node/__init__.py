@@ -20,6 +20,7 @@ arrival to its end.
     memory/              The memory tier: page index, allocator, leases, quotas and retention.
     eviction/            The interface of an eviction policy, and LRU.
     tiers/               The disk and the backend: lookups, fetches, write-back, child processes.
+    admission/           Whether the memory and a lower tier can serve a load.
     invalidation/        Epoch records in the lower tiers, and the roster of a backend's nodes.
 
 This package imports neither `features` nor `admin`. `service/node_assembly.py` attaches both.

@@ -11,9 +11,13 @@ from collections.abc import Callable, Generator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from enum import Enum, IntEnum, auto
+from math import inf
+from operator import attrgetter
 
 from ascend_store.core.pages import KEY_BYTES, PageRun, Tier
 from ascend_store.core.reasons import PoolError, Reason
+from ascend_store.node.admission.fetch_room import bytes_to_reserve, fetch_room
+from ascend_store.node.admission.load_admission import LoadAdmission
 from ascend_store.node.memory.index import Rows
 from ascend_store.node.memory.memory_tier import ClientLeases, MemoryTier
 from ascend_store.node.memory.page_classes import has_old_epoch
@@ -28,8 +32,8 @@ _GIVE_WAY_S = 0.005
 because a P/D transfer may be waiting for the save.
 """
 _PROGRESS_INTERVAL_S = 0.05
-"""While an engine's scheduler waits for a hit's pages to be fetched and reserved, the node sends it
-an `InProgress` this often, so that it does not take the node for stalled.
+"""While a reservation or a P/D transfer waits for its pages, the node sends its client an
+`InProgress` this often, so that the client does not take the node for stalled.
 """
 _MAX_VICTIMS = 4096
 """A save that has evicted this many pages without making room for one of its own is refused."""
@@ -86,6 +90,11 @@ class PendingLease:
     state: LeaseState = field(init=False)
     state_since: float = 0.0
     deadline: float = 0.0
+    """When a save stops waiting for room, or a load for its next page."""
+    in_line_since: float = 0.0
+    """When a load began to wait for its next page. Loads take turns in this order."""
+    finish_by: float = inf
+    """When the client gives up on the whole load, of which this lease may be only a part."""
     progress_sent_at: float = 0.0
     num_victims: int = 0
 
@@ -111,6 +120,7 @@ class LeaseScheduler:
         tier_clients = [write_back.tier_client for write_back in write_backs]
         self._has_backend = any(tier_client.tier is Tier.BACKEND for tier_client in tier_clients)
         self._fetcher = Fetcher(memory, tier_clients, self._on_fetched, valid_since, clock)
+        self._admission = LoadAdmission(memory, tier_clients, clock)
         self._leases: dict[tuple[ClientLeases, int], PendingLease] = {}
         self._by_state: dict[LeaseState, dict[PendingLease, None]] = {s: {} for s in LeaseState}
         """The pending saves and loads, grouped by state. Each group is a dict used as an ordered
@@ -118,7 +128,7 @@ class LeaseScheduler:
         """
         self._giving_way = self._by_state[LeaseState.GIVING_WAY]
         self._waiting = self._by_state[LeaseState.WAITING]
-        self._to_read_ahead: list[list[PageRun]] = []
+        self._to_read_ahead: list[PendingLease] = []
         self._is_making_room = False
 
     def __len__(self) -> int:
@@ -155,6 +165,19 @@ class LeaseScheduler:
             "oldest_lease_s": now - min((lease.state_since for lease in allocated), default=now),
         }
 
+    def add_fetch_outlook(self, request: wire.LookupRequest, result: wire.LookupResult) -> None:
+        """Add to a lookup's result what a load from the lower tiers would meet: the loads that the
+        tiers are serving already, and the room that the memory has for fetched pages.
+        """
+        if request.direct_engine is not None:
+            return  # The engine's ranks fetch the pages themselves.
+        result.queued_bytes = self._admission.queued_bytes(request, result)
+        store = self._memory.store
+        if request.spans_nodes and any(each.num_retained for each in store.classes.partial):
+            return  # Such a lookup skips the memory, which may have the pages pinned.
+        room = fetch_room(store, request.owner.tenant)
+        result.max_fetch_bytes, result.no_room_reason = room.max_page_bytes, room.reason
+
     # Events
 
     def submit(self, lease: PendingLease, flow: LeaseFlow) -> None:
@@ -169,7 +192,9 @@ class LeaseScheduler:
         if (lease.client, request.id) in self._leases:
             raise wire.ProtocolError(f"a second lease with id {request.id}")
         lease.flow, lease.state, lease.state_since = flow, next(flow), self._clock()
-        lease.deadline = lease.state_since + request.wait_s
+        lease.deadline, lease.in_line_since = lease.state_since + request.wait_s, lease.state_since
+        if isinstance(request, wire.ReadLeaseRequest) and request.finish_in_s is not None:
+            lease.finish_by = lease.state_since + request.finish_in_s
         self._leases[lease.client, request.id] = lease
         self._by_state[lease.state][lease] = None
         if lease.state is LeaseState.WAITING:
@@ -205,6 +230,7 @@ class LeaseScheduler:
     def advance(self) -> None:
         """Give every waiting save and load another try."""
         self._is_making_room = False
+        self._admission.tick()
         self._serve(list(self._waiting))
         self._fetcher.tick()
 
@@ -229,13 +255,15 @@ class LeaseScheduler:
         for lease in [lease for lease in self._leases.values() if lease.client is client]:
             self._forget(lease)
             lease.flow.close()
+        self._admission.disconnect(client)
         self._memory.disconnect(client)
 
-    def _on_fetched(self, rows: Rows, source: TierClient) -> None:
-        """Handle pages that have just been fetched from the lower tier `source`. Lease them to the
-        waiting loads at once, before anything can evict them, and offer them to the other lower
-        tiers.
+    def _on_fetched(self, keys: list[bytes], rows: Rows, source: TierClient) -> None:
+        """Handle the reply of the lower tier `source` to a fetch of `keys`. Lease the pages that
+        have arrived, `rows`, to the waiting loads at once, before anything can evict them, and
+        offer them to the other lower tiers.
         """
+        self._admission.on_fetch_ended(keys)
         rows = self._memory.plugins.holds.filter_arrivals(rows)
         for write_back in self._write_backs:
             write_back.on_fetched(rows, is_stored=write_back.tier_client is source)
@@ -257,15 +285,20 @@ class LeaseScheduler:
         loads wait for. Last, prefetch the pages that loads will need next.
         """
         self._retry_loads(leases)
-        for lease in leases:
+        for lease in sorted(leases, key=attrgetter("in_line_since")):
             if lease in self._waiting:
                 self._resume(lease, Wakeup.RETRY if lease.is_save else Wakeup.FETCH)
-        ahead, self._to_read_ahead = self._to_read_ahead, []
+        granted, self._to_read_ahead = self._to_read_ahead, []
+        ahead = [lease.unleased for lease in granted]
         for lease in leases:
-            if lease in self._waiting and self._may_fetch(lease):
+            is_waiting_load = lease in self._waiting and not lease.is_save
+            if is_waiting_load and self._may_fetch(lease) and self._admit(lease):
                 ahead.append(lease.unleased)
         for runs in ahead:
             self._fetcher.read_ahead(runs)
+        if granted and self._fetcher.is_measuring:  # They got one page at most, so try them again.
+            still_granted = self._by_state[LeaseState.GRANTED]
+            self._to_read_ahead += [lease for lease in granted if lease in still_granted]
 
     def _retry_loads(self, leases: list[PendingLease]) -> None:
         for lease in leases:
@@ -289,6 +322,18 @@ class LeaseScheduler:
     def _forget(self, lease: PendingLease) -> None:
         del self._leases[lease.client, lease.request.id]
         del self._by_state[lease.state][lease]
+        if isinstance(request := lease.request, wire.ReadLeaseRequest):
+            was_granted = lease.state is LeaseState.GRANTED
+            self._admission.on_lease_ended(lease.client, request, was_granted)
+
+    def _admit(self, lease: PendingLease, is_waiting: bool = True) -> bool:
+        """Return whether the lower tiers can deliver a load's pages in time. If they cannot, a load
+        that `is_waiting` for its next page queues for them, if it may.
+        """
+        request = lease.request
+        assert isinstance(request, wire.ReadLeaseRequest)
+        may_queue = is_waiting and _may_queue(lease, request)
+        return self._admission.admit(lease.client, request, lease.finish_by, may_queue)
 
     def _saves_giving_way(self, client: ClientLeases) -> list[PendingLease]:
         return [lease for lease in self._giving_way if lease.client is client]
@@ -394,43 +439,52 @@ class LeaseScheduler:
                 del runs[0]
             for other in self._waiting:  # The loads queued behind this one have progressed too.
                 if other is lease or (other.client is client and self._is_behind(other)):
-                    other.deadline = self._clock() + other.request.wait_s
+                    other.in_line_since = self._clock()
+                    other.deadline = other.in_line_since + other.request.wait_s
         return not runs or (request.id in client.leases and not request.every_page)
 
     def fetch_missing_pages(self, lease: PendingLease, request: wire.ReadLeaseRequest) -> None:
         """Have the lower tiers fetch a load's next pages.
 
-        Raise `PoolError` if the pages cannot be fetched, or if the load's deadline has passed.
+        Raise `PoolError` if the pages cannot be fetched, if a tier is too busy to deliver them in
+        time, or if the load's deadline has passed.
         """
         now, first = self._clock(), lease.unleased[0]
         try:
-            timeout_reason = self._request_fetch(lease, first)
+            timeout_reason = self._request_fetch(lease, request)
         except PoolError as error:
             if error.reason is Reason.EVICTED:
                 raise PoolError(self._miss_reason(first)) from None
             raise
         if now >= lease.deadline:
             raise PoolError(timeout_reason)
-        # A scheduler's connection treats even a short silence as a stalled node.
-        if request.every_page and now > lease.progress_sent_at + _PROGRESS_INTERVAL_S:
+        # A connection treats a silence that outlasts its timeout as a stalled node.
+        needs_heartbeat = request.every_page or request.queue_s
+        if needs_heartbeat and now > lease.progress_sent_at + _PROGRESS_INTERVAL_S:
             lease.progress_sent_at = now
             lease.send(wire.InProgress(id=request.id))
 
-    def read_ahead(self, runs: list[PageRun]) -> None:
-        """Queue a prefetch of these pages from the lower tiers, because a load will need them next.
-        It starts after the fetches that loads are already waiting for.
+    def read_ahead(self, lease: PendingLease) -> None:
+        """Queue a prefetch of the pages that follow a granted lease, because its load will need
+        them next. It starts after the fetches that loads are already waiting for.
         """
-        self._to_read_ahead.append(runs)
+        if lease.unleased and self._admit(lease, is_waiting=False):
+            self._to_read_ahead.append(lease)
 
     def refuse(self, lease: PendingLease, reason: Reason) -> None:
         """Release what a save or a load has leased so far, and send its client the reason."""
         self._memory.end(lease.client, lease.request.id)
         lease.send(wire.LeaseGrant(id=lease.request.id, error=reason))
 
-    def _request_fetch(self, lease: PendingLease, pages: PageRun) -> Reason:
+    def _request_fetch(self, lease: PendingLease, request: wire.ReadLeaseRequest) -> Reason:
         """Start to fetch a load's next pages from the lower tiers, if that is needed and allowed.
         Return the miss reason to report if the load's deadline passes before it gets the pages.
         """
+        pages = lease.unleased[0]
+        if self._is_behind(lease):
+            self._stay_in_queue(lease, request)
+        elif lease.is_reservation:
+            self._refuse_if_never_fits(lease, request)
         is_in_memory = not self._fetcher.is_in_flight(pages) and self._memory.present(
             pages.sliced(0, 1)
         )
@@ -438,8 +492,48 @@ class LeaseScheduler:
             return Reason.POOL_FULL
         if self._is_being_written(pages):
             return Reason.HANDOVER_LATE
-        reason = self._fetcher.fetch(pages)
-        return self._memory.why_no_room(pages) if reason is Reason.POOL_FULL else reason
+        if not self._admit(lease):
+            if not _may_queue(lease, request):
+                raise PoolError(Reason.TIER_BUSY)
+            self._stay_in_queue(lease, request)
+            return Reason.TIER_BUSY
+        if not self._fetcher.is_in_flight(pages) and self._admission.would_waste_a_turn(
+            lease.client, request, time_left_s=lease.deadline - self._clock()
+        ):
+            raise PoolError(Reason.TIER_BUSY)
+        if (reason := self._fetcher.fetch(pages)) is not Reason.POOL_FULL:
+            return reason
+        self._refuse_if_never_fits(lease, request)
+        return self._memory.why_no_room(pages)
+
+    def _stay_in_queue(self, lease: PendingLease, request: wire.ReadLeaseRequest) -> None:
+        """Put off a load's deadline by the time that it has queued, up to its `queue_s`. Once it is
+        admitted, the load takes its turn after those that were admitted before.
+        """
+        lease.in_line_since = self._clock()
+        queued_until = min(lease.in_line_since, lease.state_since + request.queue_s)
+        lease.deadline = max(lease.deadline, queued_until + request.wait_s)
+
+    def _refuse_if_never_fits(self, lease: PendingLease, request: wire.ReadLeaseRequest) -> None:
+        """Raise `PoolError` if a load lacks memory that the end of other leases will not free.
+
+        An ordinary load needs room for its next page, and a reservation for all of its pages.
+        """
+        memory, store, pages = self._memory, self._memory.store, lease.unleased[0]
+        # A P/D transfer waits for the memory of other transfers, since they end soon.
+        waits_for_holds = _is_transfer(request) and bool(
+            memory.retention.holds or store.in_transit_bytes
+        )
+        needed_bytes = 0
+        if lease.is_reservation:
+            needed_bytes = bytes_to_reserve(memory, request.runs)
+            retained_bytes = memory.retention.pin_bytes if waits_for_holds else store.retained_bytes
+            if lease.client.is_counted and retained_bytes + needed_bytes > store.budget.max_bytes:
+                raise PoolError(Reason.NOT_HELD)
+        if not waits_for_holds and not memory.rows(pages.sliced(0, 1)):
+            room = fetch_room(store, pages.owner.tenant)
+            if pages.shape.size_bytes > room.max_page_bytes or needed_bytes > room.total_bytes:
+                raise PoolError(room.reason)
 
     def _is_being_written(self, pages: PageRun) -> bool:
         """Return whether the first of `pages` belongs to a P/D transfer whose prefill engine is
@@ -461,3 +555,15 @@ class LeaseScheduler:
     def _mark_used_in_lower_tiers(self, rows: Rows) -> None:
         for write_back in self._write_backs:
             write_back.on_used(rows)
+
+
+def _is_transfer(request: wire.ReadLeaseRequest) -> bool:
+    """Return whether this load is the decode side of a P/D transfer."""
+    return request.queue_s > 0 or request.runs[0].owner.is_in_transit
+
+
+def _may_queue(lease: PendingLease, request: wire.ReadLeaseRequest) -> bool:
+    """Return whether a load should wait for a busy tier instead of being refused. That is so for a
+    P/D transfer, whose decode engine should not compute a prompt, and for the node's own prefetch.
+    """
+    return _is_transfer(request) or not lease.client.is_counted

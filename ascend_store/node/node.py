@@ -126,6 +126,8 @@ class Node:
             self._touch(session, request, match)
             yield search
         assert search.result is not None
+        if search.result.speeds:  # Some of the pages are only in a lower tier.
+            self.leases.add_fetch_outlook(request, search.result)
 
         # 3. Reply, under the epoch and the mode that are in force now.
         result = self.sessions.apply_rules(session, request, search.result)
@@ -223,7 +225,7 @@ class Node:
         offsets = self.memory.leased_offsets(lease.client, request.id)
         lease.send(wire.LeaseGrant(id=request.id, offsets=offsets.tobytes()))
         granted_at = self._clock()
-        self.leases.read_ahead(lease.unleased)
+        self.leases.read_ahead(lease)
         yield LeaseState.GRANTED
         self.latencies["load"].add(self._clock() - granted_at)
 

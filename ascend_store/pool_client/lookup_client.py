@@ -183,12 +183,12 @@ class NodeLookupClient:
             with suppress(PoolError):
                 self.end_ticket(self._send_request(wire.ReadLeaseRequest(runs=[pages])))
 
-    def reserve(self, runs: Sequence[PageRun]) -> int:
+    def reserve(self, runs: Sequence[PageRun], queue_s: float = 0.0) -> int:
         if self._direct is not None:
             return _NO_RESERVATION
         wait_s = self._settings.transfer_timeout
         return self._send_request(
-            wire.ReadLeaseRequest(runs=list(runs), every_page=True, wait_s=wait_s)
+            wire.ReadLeaseRequest(runs=list(runs), every_page=True, wait_s=wait_s, queue_s=queue_s)
         )
 
     def poll_reservation(self, ticket: int, wait_s: float) -> bool:

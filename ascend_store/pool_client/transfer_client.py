@@ -9,6 +9,7 @@ from contextlib import AbstractContextManager, contextmanager, suppress
 import numpy as np
 
 from ascend_store.core.errors import StoreError
+from ascend_store.core.lookup import MAX_SECONDS
 from ascend_store.core.pages import PageRun, PageShape, Tier
 from ascend_store.core.reasons import PoolError, Reason
 from ascend_store.ipc import socket_dir
@@ -21,7 +22,7 @@ from ascend_store.pool_client.lookup_client import NODE_SHARE_OF_TIMEOUT, RETRY_
 from ascend_store.pool_client.runtime import SYSTEM_RUNTIME, ClientRuntime
 from ascend_store.pool_client.startup_check import check_node, warn_of_no_effect
 from ascend_store.protocol import wire
-from ascend_store.protocol.clients import HostRegistrar, Lease
+from ascend_store.protocol.clients import NO_LIMITS, HostRegistrar, Lease, LoadLimits
 from ascend_store.settings import Settings, format_size
 from ascend_store.utils.backoff import Backoff
 
@@ -103,7 +104,7 @@ class _Attachment:
             self._connection.send_request(request)
             self._num_leases += 1
         try:
-            lease = self._wait_for_grant(request.id, shape.payload_offsets(shards))
+            lease = self._wait_for_grant(request, shape.payload_offsets(shards))
             yield lease
         finally:
             # This is sent after a timeout too. The node reads it next, and ends the lease.
@@ -120,10 +121,14 @@ class _Attachment:
             self._connection.channel.sock.shutdown(socket.SHUT_RD)  # This only wakes `_listen`.
         self._thread.join(self._settings.transfer_timeout)
 
-    def _wait_for_grant(self, request_id: int, payload_offsets: list[int]) -> Lease:
+    def _wait_for_grant(
+        self, request: wire.ReadLeaseRequest | wire.WriteLeaseRequest, payload_offsets: list[int]
+    ) -> Lease:
         deadline = self._clock() + self._settings.transfer_timeout
+        if isinstance(request, wire.ReadLeaseRequest):
+            deadline += request.queue_s
         with self._changed:
-            while not isinstance(grant := self._connection.reply_to(request_id), wire.LeaseGrant):
+            while not isinstance(grant := self._connection.reply_to(request.id), wire.LeaseGrant):
                 if self._clock() > deadline:
                     raise PoolError(Reason.NODE_LATE)
                 self._changed.wait(0.02)
@@ -212,9 +217,16 @@ class NodeTransferClient:
             self._attach(embedded_node.START_TIMEOUT_S)
             check_node(self._settings, self._num_local_ranks)
 
-    def read(self, pages: PageRun, shards: Sequence[int]) -> AbstractContextManager[Lease]:
-        wait_s = NODE_SHARE_OF_TIMEOUT * self._settings.transfer_timeout
-        request = wire.ReadLeaseRequest(runs=[pages.sliced(0, wire.MAX_KEYS)], wait_s=wait_s)
+    def read(
+        self, pages: PageRun, shards: Sequence[int], limits: LoadLimits = NO_LIMITS
+    ) -> AbstractContextManager[Lease]:
+        time_left_s = max(0.0, limits.deadline - self._clock())
+        request = wire.ReadLeaseRequest(
+            runs=[pages.sliced(0, wire.MAX_KEYS)],
+            wait_s=NODE_SHARE_OF_TIMEOUT * self._settings.transfer_timeout,
+            finish_in_s=time_left_s if time_left_s <= MAX_SECONDS else None,
+            queue_s=limits.queue_s,
+        )
         return self._attach(start_timeout_s=0).lease(request, pages.shape, shards)
 
     def write(self, pages: PageRun, shards: Sequence[int]) -> AbstractContextManager[Lease]:

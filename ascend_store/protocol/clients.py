@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from math import inf
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -63,8 +64,9 @@ class LookupClient(Protocol):
     def prefetch(self, pages: PageRun) -> None:
         """Ask the node to fetch the first few of these pages from a lower tier, if it can."""
 
-    def reserve(self, runs: Sequence[PageRun]) -> int:
-        """Ask the node to reserve these pages in memory until the returned ticket is ended.
+    def reserve(self, runs: Sequence[PageRun], queue_s: float = 0.0) -> int:
+        """Ask the node to reserve these pages in memory until the returned ticket is ended. If they
+        are in a busy lower tier, the reservation may queue for `queue_s` before it is refused.
 
         Direct transfer bypasses the node's memory, so nothing is reserved in that mode.
         """
@@ -132,6 +134,18 @@ class Lease:
         self.committed = True
 
 
+class LoadLimits(NamedTuple):
+    """How long a load is willing to wait, which decides whether a busy tier admits it."""
+
+    deadline: float = inf
+    """When the caller will give up on the whole load, by the monotonic clock."""
+    queue_s: float = 0.0
+    """How long the load may queue for a busy tier. By default it is refused at once."""
+
+
+NO_LIMITS = LoadLimits()
+
+
 class HostRegistrar(Protocol):
     """Registers (page-locks) host memory with a worker's device. Any thread may call it."""
 
@@ -154,10 +168,13 @@ class TransferClient(Protocol):
     call that cannot finish by its deadline raises `PoolError`.
     """
 
-    def read(self, pages: PageRun, shards: Sequence[int]) -> AbstractContextManager[Lease]:
+    def read(
+        self, pages: PageRun, shards: Sequence[int], limits: LoadLimits = NO_LIMITS
+    ) -> AbstractContextManager[Lease]:
         """Lease these shards for reading, for as many leading pages as are ready (at least one).
 
-        The caller asks again for the remaining pages, which the pool may fetch in the meantime.
+        The caller asks again for the remaining pages, which the pool may fetch in the meantime. A
+        load that a lower tier cannot deliver within `limits` is refused with `TIER_BUSY`.
         """
 
     def write(self, pages: PageRun, shards: Sequence[int]) -> AbstractContextManager[Lease]:

@@ -103,6 +103,14 @@ class ReadLeaseRequest(Message, tag="Read", kw_only=True):
     """
     wait_s: Seconds = 0.0
     """How long the node may wait for the next page to be fetched, or for free memory."""
+    finish_in_s: Seconds | None = None
+    """How long the client will go on with this load before it gives up, or None for no limit. The
+    node refuses at once a load that a busy tier could not finish by then.
+    """
+    queue_s: Seconds = 0.0
+    """How long the load may queue for a busy tier, in addition to `wait_s`, instead of being
+    refused. It is set for a P/D transfer. The node sends `InProgress` meanwhile.
+    """
 
 
 class WriteLeaseRequest(Message, tag="Write", kw_only=True):

@@ -69,13 +69,18 @@ class JobTracker:
         return chain.from_iterable(entry.block_ids for entry in self._entries.values())
 
     def load(
-        self, request_id: str, runs: tuple[PageCopy, ...], timeout_s: float, on_end: OnEnd
+        self,
+        request_id: str,
+        runs: tuple[PageCopy, ...],
+        timeout_s: float,
+        on_end: OnEnd,
+        queue_s: float = 0.0,
     ) -> None:
         """Queue a load job. Its blocks are not referenced here, because the engine itself does not
         free them until every rank has replied.
         """
         self.num_loads += 1
-        self._add(request_id, True, runs, timeout_s).on_end = on_end
+        self._add(request_id, True, runs, timeout_s, queue_s).on_end = on_end
 
     def save(
         self,
@@ -140,10 +145,15 @@ class JobTracker:
             self._release(entry)
 
     def _add(
-        self, request_id: str, is_load: bool, runs: tuple[PageCopy, ...], timeout_s: float
+        self,
+        request_id: str,
+        is_load: bool,
+        runs: tuple[PageCopy, ...],
+        timeout_s: float,
+        queue_s: float = 0.0,
     ) -> _Entry:
         self.last_job_id += 1
-        self._outbox.append(Job(self.last_job_id, request_id, is_load, runs, timeout_s))
+        self._outbox.append(Job(self.last_job_id, request_id, is_load, runs, timeout_s, queue_s))
         entry = self._entries[self.last_job_id] = _Entry(self._num_ranks, runs)
         return entry
 

@@ -15,7 +15,7 @@ def all_missed(reason: Reason, num_tokens: int) -> Misses:
 def beyond_hit(lookup: PendingLookup, hit: Hit, start: int, cause: Reason | None) -> Misses:
     """Split the tokens that the engine must compute, from token `start` on, by miss reason.
 
-    First are the tokens that were stored but too slow to fetch, then those that had prefix pages
+    First are the tokens that were stored but not worth fetching, then those that had prefix pages
     but no checkpoint, and then those without pages. `cause`, if given, replaces the last two
     reasons.
     """
@@ -25,7 +25,7 @@ def beyond_hit(lookup: PendingLookup, hit: Hit, start: int, cause: Reason | None
     pages_end = min(max(hit.reach, stored), longest) if spec.has_prefix else stored
     cause = (result.error if result else None) or cause
     return _without_empty(
-        (Reason.TOO_SLOW, stored - start),
+        (lookup.declined_reason, stored - start),
         (cause or Reason.NO_CHECKPOINT, pages_end - stored),
         (cause or _why_absent(lookup), longest - pages_end),
     )

@@ -1,6 +1,6 @@
 """One request's lookup, from the request's arrival until the engine admits it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from enum import Enum, auto
 from typing import NamedTuple
 
@@ -94,9 +94,13 @@ class PendingLookup:
         fetch, so `stored` treats them as absent and the request saves them again.
         """
         self.declined: Hit | None = None
-        """The longer hit that the last `choose_hit` declined as too slow to fetch, or None."""
+        """The longer hit that the last `choose_hit` declined to fetch, or None."""
+        self.declined_reason = Reason.TOO_SLOW
+        """Why `declined` was declined: its tier is slow or busy, or the node has no room for it."""
         self.takes_any_tier = False
         """Whether to take the longest hit, however slow its tier is."""
+        self.queue_s = 0.0
+        """How long the hit's reservation or load may queue for a busy tier."""
         self.asked_at = self._waits_until = now
         self._ticket: int | None = None
         self._is_refresh = False
@@ -162,7 +166,7 @@ class PendingLookup:
         """Return the best hit in the latest result. Call this after `poll` has returned True.
 
         `num_local` is the engine's own hit, in tokens. This does no I/O. It records its choice in
-        `farthest` and `declined`, which describe that choice until the next call.
+        `farthest`, `declined` and `declined_reason`, which describe it until the next call.
         """
         result, farthest, declined = self.result, Tier.BACKEND, None
         if result is None or self.error is not None:
@@ -170,9 +174,11 @@ class PendingLookup:
         else:
             hit = longest = self._hit_within(farthest, result, num_local)
             if result.speeds and longest.position > num_local and not self.takes_any_tier:
-                hit, farthest = self._quickest(longest, result, num_local)
-                if farthest is not Tier.BACKEND:
-                    declined = longest
+                hit, within, reason = self._best_to_fetch(longest, result, num_local)
+                if within is not Tier.BACKEND:
+                    declined, self.declined_reason = longest, reason
+                if reason is Reason.TOO_SLOW:
+                    farthest = within
         self.farthest, self.declined = farthest, declined
         return hit
 
@@ -189,7 +195,7 @@ class PendingLookup:
                 raise PoolError(Reason.NOT_HELD)  # the scheduler is connected to only one of them
             if self._reservation is None or self._reservation.keys != keys:
                 self._drop_reservation()
-                self._reservation = _Reservation(self._pool.reserve(runs), keys, now)
+                self._reservation = _Reservation(self._pool.reserve(runs, self.queue_s), keys, now)
             ticket, _, asked_at = self._reservation
             if self._pool.poll_reservation(ticket, asked_at + BRIEF_WAIT_S - now):
                 return ReservationStatus.GRANTED
@@ -237,21 +243,46 @@ class PendingLookup:
     def _hit_within(self, farthest: Tier, result: LookupResult, num_local: int) -> Hit:
         return find_hit(self.chain.spec, result.within(farthest), self.num_tokens, num_local)
 
-    def _quickest(self, longest: Hit, result: LookupResult, num_local: int) -> tuple[Hit, Tier]:
+    def _best_to_fetch(
+        self, longest: Hit, result: LookupResult, num_local: int
+    ) -> tuple[Hit, Tier, Reason]:
+        """Return the hit to load, the farthest tier that it may use, and the miss reason for the
+        part of `longest` that it leaves out.
+        """
+        runs = self._runs(longest, num_local)
+        if not all(result.can_fetch(run.plan.shapes[0].size_bytes) for run in runs if run.tiers):
+            in_memory = self._hit_within(Tier.MEMORY, result, num_local)
+            return in_memory, Tier.MEMORY, result.no_room_reason
+        hit, farthest = self._quickest(longest, runs, result, num_local, result.queued_bytes)
+        if farthest is not Tier.BACKEND and result.queued_bytes:
+            _, farthest_if_idle = self._quickest(longest, runs, result, num_local, {})
+            if farthest_if_idle > farthest:
+                return hit, farthest, Reason.TIER_BUSY
+        return hit, farthest, Reason.TOO_SLOW
+
+    def _quickest(
+        self,
+        longest: Hit,
+        runs: Sequence[PageCopy],
+        result: LookupResult,
+        num_local: int,
+        queued_bytes: Mapping[Tier, Sequence[int]],
+    ) -> tuple[Hit, Tier]:
         """Return the hit that gives the lowest TTFT, and the farthest tier that it may use.
 
-        The candidates are `longest`, the hit without the backend, and the hit from memory alone.
-        Each costs the time to fetch its pages plus the time to compute the tokens that it lacks.
+        The candidates are `longest`, whose pages are `runs`, the hit without the backend, and the
+        hit from memory alone. Each costs the time to fetch its pages beside the loads of
+        `queued_bytes`, plus the time to compute the tokens that it lacks.
         """
         best, farthest = longest, Tier.BACKEND
-        best_s = fetch_time_s(self._runs(longest, num_local), result.speeds)
+        best_s = fetch_time_s(runs, result.speeds, queued_bytes)
         for tier in (Tier.DISK, Tier.MEMORY):
             if best_s <= _MARGIN_S:
                 break
             hit = self._hit_within(tier, result, num_local)
             cost_s = _MARGIN_S + self._prefill_rate.compute_time_s(longest.position - hit.position)
             if hit.position > num_local:
-                cost_s += fetch_time_s(self._runs(hit, num_local), result.speeds)
+                cost_s += fetch_time_s(self._runs(hit, num_local), result.speeds, queued_bytes)
             if cost_s < best_s:
                 best, farthest, best_s = hit, tier, cost_s
         return best, farthest

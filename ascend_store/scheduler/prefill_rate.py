@@ -36,10 +36,19 @@ class PrefillRateEstimator:
         return max(_MIN_LOAD_TIMEOUT_S, 2 * self.compute_time_s(num_tokens))
 
 
-def fetch_time_s(runs: Sequence[PageCopy], speeds: Mapping[Tier, float]) -> float:
-    """Return the time to bring these pages from the lower tiers into memory."""
-    return sum(
-        run.tiers.count(tier) * run.plan.fetched_bytes / speed
-        for run in runs
-        for tier, speed in speeds.items()
-    )
+def fetch_time_s(
+    runs: Sequence[PageCopy],
+    speeds: Mapping[Tier, float],
+    queued_bytes: Mapping[Tier, Sequence[int]],
+) -> float:
+    """Return the time to bring these pages from the lower tiers into memory.
+
+    `queued_bytes` has what each of a tier's other loads has yet to get. Loads take turns, so each
+    of those delays this one by its own size or by this one's, whichever is less.
+    """
+    seconds = 0.0
+    for tier, speed in speeds.items():
+        own_bytes = sum(run.tiers.count(tier) * run.plan.fetched_bytes for run in runs)
+        other_bytes = sum(min(size, own_bytes) for size in queued_bytes.get(tier, ()))
+        seconds += (own_bytes + other_bytes) / speed
+    return seconds

@@ -400,7 +400,7 @@ class StoreScheduler:
             and not request.was_admitted
         ):
             request.receiver = info.transfer
-            lookup.takes_any_tier = True
+            lookup.takes_any_tier, lookup.queue_s = True, request.receiver.timeout_s
             request.receiver.start(lookup)
         return request, lookup
 
@@ -467,7 +467,7 @@ class StoreScheduler:
                     stats._replace(misses=((failure, num_tokens), *stats.misses))
                 )
 
-        self.jobs.load(request.info.id, runs, timeout_s, on_end)
+        self.jobs.load(request.info.id, runs, timeout_s, on_end, lookup.queue_s)
 
     def _make_saver(self, request: RequestState, plan: SavePlan) -> RequestSaver:
         make_on_saved = partial(self._make_on_copied, request.info.event_source, plan.chain)

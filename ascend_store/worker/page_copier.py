@@ -1,10 +1,11 @@
 """The lease-copy-commit loop, through which every load and save of pages goes."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 
 from ascend_store.core.pages import PageRun
 from ascend_store.hostcopy import Addresses
-from ascend_store.protocol.clients import TransferClient
+from ascend_store.protocol.clients import NO_LIMITS, LoadLimits, TransferClient
 
 CopyBlocks = Callable[[int, Addresses], None]
 """A callback that copies the blocks of one lease. Its arguments are the index of the lease's first
@@ -19,9 +20,15 @@ class PageCopier:
     """
 
     def __init__(
-        self, client: TransferClient, pages: PageRun, shards: Sequence[int], *, is_load: bool
+        self,
+        client: TransferClient,
+        pages: PageRun,
+        shards: Sequence[int],
+        *,
+        is_load: bool,
+        limits: LoadLimits = NO_LIMITS,
     ) -> None:
-        self._lease = client.read if is_load else client.write
+        self._lease = partial(client.read, limits=limits) if is_load else client.write
         self._pages, self._shards, self._is_load = pages, shards, is_load
         self.num_copied = 0
         """How many of the leading pages have been copied. It stays valid after `copy` has

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from ascend_store.core.jobs import Job, PageCopy
 from ascend_store.core.reasons import PoolError, Reason
 from ascend_store.hostcopy import Addresses
-from ascend_store.protocol.clients import TransferClient
+from ascend_store.protocol.clients import LoadLimits, TransferClient
 from ascend_store.worker.kv_cache import KVCache
 from ascend_store.worker.page_copier import PageCopier
 
@@ -150,7 +150,13 @@ class Worker:
                 # If this passes, the engine still referenced the blocks when the copy ended.
                 self._raise_if_cancelled(job)
 
-        copier = PageCopier(self._pool, run.pages(rank), run.plan.shards[rank], is_load=job.is_load)
+        copier = PageCopier(
+            self._pool,
+            run.pages(rank),
+            run.plan.shards[rank],
+            is_load=job.is_load,
+            limits=LoadLimits(deadline, job.queue_s),
+        )
         copier.copy(
             copy_blocks, before_lease=lambda: self._raise_if_cancelled_or_late(job, deadline)
         )

@@ -141,6 +141,8 @@ class BlockingPoolClient:
             raise PoolError(Reason.INVALIDATED)
         if self.control.mode is not Mode.ON:
             raise PoolError(Reason.SWITCHED_OFF)
+        for pool, reply in zip(pools, replies, strict=True):
+            self._omit_pages_without_room(pool, reply)
         with self._lock:
             for lookup, reply in zip(lookups, replies, strict=True):
                 self._record_locations(lookup, reply)
@@ -281,6 +283,13 @@ class BlockingPoolClient:
                 for ticket in tickets:
                     self._lookup_client.end_ticket(ticket)
         return replies
+
+    def _omit_pages_without_room(self, pool: HostPool, reply: LookupResult) -> None:
+        """Remove from a lookup's reply the pages in lower tiers, if the node has no room for
+        them.
+        """
+        if not reply.can_fetch(pool.shards.plan((1,)).shapes[self._ranks.own_rank].size_bytes):
+            reply.prefix, reply.error = reply.within(Tier.MEMORY).prefix, reply.no_room_reason
 
     def _record_locations(self, lookup: LookupRequest, reply: LookupResult) -> None:
         known, layouts = self._locations, (lookup.layout_entry.layout, *reply.layouts)

@@ -148,8 +148,8 @@ class LeasedMemory:
 
         This stops at the first page that is not in memory, or at the client's limit for reads.
 
-        A reservation is also limited by the budget of unevictable memory. Raise `PoolError` if
-        waiting could never make room for it, or if a page is stored in another shape.
+        A reservation is also limited by the budget of unevictable memory. Raise `PoolError` if a
+        page is stored in another shape.
         """
         size = pages.shape.size_bytes
         room = self.capacity_bytes // 2 - client.read_bytes
@@ -162,8 +162,6 @@ class LeasedMemory:
         # The node's own reservation, for a prefetch, is brief and so is not charged to the budget.
         if is_reservation := is_reservation and client.is_counted:
             rows = self._charge_reservation(rows, rounded(size))
-            if not len(rows) and self.lacks_budget(client, pages):
-                self._refuse_if_never_fits(before.rows, rounded(size))
         if len(rows):
             self.store.ref(rows)
             self._charge(client, before, -1)
@@ -193,19 +191,6 @@ class LeasedMemory:
                 return rows[:count]
             budget.charge(row, page_bytes, +1)
         return rows
-
-    def _refuse_if_never_fits(self, reserved: Rows, page_bytes: int) -> None:
-        """Raise `PoolError` if a reservation could not grow by a page even after waiting.
-
-        That is so if the pins' pages, the rows already `reserved` and one more page of `page_bytes`
-        together exceed the budget of unevictable memory.
-        """
-        evictable = reserved[self._index.ranked_by[reserved] != 0]
-        own_bytes = sum(
-            len(run) * page_class.size_bytes for run, page_class in self.store.runs(evictable)
-        )
-        if self.retention.pin_bytes + own_bytes + page_bytes > self.store.budget.max_bytes:
-            raise PoolError(Reason.NOT_HELD)
 
     def write(
         self,

@@ -3,11 +3,12 @@
 from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import partial
+from math import inf
 
 import numpy as np
 
 from ascend_store.core.backend import Result
-from ascend_store.core.pages import KEY_BYTES, PageRun, Tier, split_keys
+from ascend_store.core.pages import KEY_BYTES, PageRun, PageShape, Tier, split_keys
 from ascend_store.core.reasons import PoolError, Reason
 from ascend_store.node.memory.index import NONE, Rows, unpack
 from ascend_store.node.memory.memory_tier import MemoryTier
@@ -31,16 +32,16 @@ class Fetcher:
         self,
         memory: MemoryTier,
         tier_clients: Sequence[TierClient],
-        on_fetched: Callable[[Rows, TierClient], None],
+        on_fetched: Callable[[list[bytes], Rows, TierClient], None],
         valid_since: Callable[[str, Tier], float],
         clock: Callable[[], float],
     ) -> None:
         """Create a fetcher that copies pages from the tiers of `tier_clients` into `memory`.
 
-        `on_fetched` is called after each `GET`, with the rows of the pages that arrived and the
-        client of the tier that supplied them. `valid_since` takes a namespace and a tier, and
-        returns a Unix time. Pages that were saved before that time may have been invalidated, so
-        they are not served.
+        `on_fetched` is called after each `GET`, with the keys that it asked for, the rows of the
+        pages that arrived, and the client of the tier that supplied them. `valid_since` takes a
+        namespace and a tier, and returns a Unix time. Pages that were saved before that time may
+        have been invalidated, so they are not served.
         """
         self._valid_since = valid_since
         self.counts: Counter[str] = Counter()
@@ -51,6 +52,13 @@ class Fetcher:
         self._in_flight: dict[bytes, TierClient] = {}
         self._failed: dict[bytes, tuple[Reason, float]] = {}
         """For each key whose fetch has just failed, the reason and when this entry expires."""
+
+    @property
+    def is_measuring(self) -> bool:
+        """Whether a fetch is in flight to a tier that takes one page at a time, because its speed
+        is not known yet.
+        """
+        return any(map(_is_unmeasured, set(self._in_flight.values())))
 
     def is_in_flight(self, pages: PageRun) -> bool:
         """Return whether the first page of `pages` is being fetched."""
@@ -70,7 +78,7 @@ class Fetcher:
         if key in self._in_flight:
             return self._in_flight[key].late_reason
         tier_client = self._choose_tier(pages)
-        count = tier_client.num_pages_to_send(TierOp.GET, pages.shape)
+        count = self._num_pages_to_get(tier_client, pages.shape)
         if count and not self._start_get(tier_client, pages, count, urgent=True):
             return Reason.POOL_FULL
         return tier_client.late_reason
@@ -85,7 +93,7 @@ class Fetcher:
             run = run.sliced(0, _READ_AHEAD_PAGES)
             while True:
                 if not any(
-                    tier_client.num_pages_to_send(TierOp.GET, run.shape)
+                    self._num_pages_to_get(tier_client, run.shape)
                     for tier_client in self._tier_clients
                 ):
                     return
@@ -98,7 +106,7 @@ class Fetcher:
                     tier_client = self._choose_tier(run)
                 except PoolError:
                     return
-                count = tier_client.num_pages_to_send(TierOp.GET, run.shape)
+                count = self._num_pages_to_get(tier_client, run.shape)
                 if not count or not self._start_get(tier_client, run, count, urgent=False):
                     return
 
@@ -106,6 +114,17 @@ class Fetcher:
         """Forget the failed fetches that are older than `_FAILURE_TTL_S`."""
         now = self._clock()
         self._failed = {key: entry for key, entry in self._failed.items() if entry[1] > now}
+
+    def _num_pages_to_get(self, tier_client: TierClient, shape: PageShape) -> int:
+        """Return how many pages the next `GET` to this tier may carry, or 0 if none may be sent.
+
+        Until its speed has been measured, a tier is sent one page at a time. That takes at most
+        four calls. On a slow link, more pages at once would all arrive after their deadlines.
+        """
+        count = tier_client.num_pages_to_send(TierOp.GET, shape)
+        if not _is_unmeasured(tier_client):
+            return count
+        return 0 if tier_client in self._in_flight.values() else min(count, 1)
 
     def _choose_tier(self, pages: PageRun) -> TierClient:
         """Return the client of the tier from which to fetch `pages`. That is the tier in which the
@@ -198,7 +217,7 @@ class Fetcher:
             )
         if len(fetched):
             self._memory.commit_fetch(fetched, np.array(reply.saved_at)[codes == Result.OK])
-        self._on_fetched(fetched, tier_client)
+        self._on_fetched(keys, fetched, tier_client)
         for i, reason in missing:
             rest = run.sliced(i, i + 1 if i + 1 < len(rows) else run.num_pages)
             if farther and len(
@@ -226,3 +245,7 @@ class Fetcher:
         observers.on_pages_missing(unpack(pages.keys), reason)
         if tier_client.tier is Tier.BACKEND or pages.shape.is_whole:
             observers.on_pages_removed(tier_client.tier, pages.keys, reason, pages.owner)
+
+
+def _is_unmeasured(tier_client: TierClient) -> bool:
+    return tier_client.speeds[TierOp.GET].bytes_per_s == inf

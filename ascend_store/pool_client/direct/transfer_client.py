@@ -25,7 +25,7 @@ from ascend_store.pool_client.direct.loads import DirectLoader
 from ascend_store.pool_client.direct.saves import DirectSaver
 from ascend_store.pool_client.direct.staging import StagingBuffer
 from ascend_store.protocol import wire
-from ascend_store.protocol.clients import HostRegistrar, Lease
+from ascend_store.protocol.clients import NO_LIMITS, HostRegistrar, Lease, LoadLimits
 from ascend_store.protocol.host_memory import HostAllocator
 from ascend_store.settings import Settings, format_size
 from ascend_store.storage import layout_directory, page_io, slots
@@ -85,7 +85,9 @@ class DirectTransferClient:
         size = format_size(self._staging.size_bytes)
         logger.info("direct transfer to %s, through %s of staging", self._client.label, size)
 
-    def read(self, pages: PageRun, shards: Sequence[int]) -> AbstractContextManager[Lease]:
+    def read(
+        self, pages: PageRun, shards: Sequence[int], limits: LoadLimits = NO_LIMITS
+    ) -> AbstractContextManager[Lease]:
         return self._loads.read(pages, shards)
 
     def write(self, pages: PageRun, shards: Sequence[int]) -> AbstractContextManager[Lease]:

@@ -373,6 +373,21 @@ def test_pages_come_back_from_the_disk_unless_they_are_damaged(nodes, attach, tm
     eventually(lambda: reader.batch_exists(KEYS) == 4)
 
 
+def test_pages_on_disk_are_no_hit_while_the_node_has_no_room_for_them(nodes, attach, tmp_path):
+    nodes.serve(disk=tmp_path / "disk", disk_size="256MiB")
+    nodes.settled()
+    assert all(put(attach(mha())))
+    eventually(lambda: nodes.status()["pages"] == 6)
+    nodes.settled()
+    nodes.restart()
+    nodes.settled()
+    reader = attach(mha())
+    eventually(lambda: reader.batch_exists(KEYS) == 6)
+    with admin.client(nodes) as client:
+        client.set_quota("default", max_bytes=1)
+    assert reader.batch_exists(KEYS) == 0
+
+
 def test_an_invalidation_hides_the_pages(node, attach):
     writer, reader = attach(mha()), attach(mha())
     assert all(put(writer)) and eventually(lambda: all(get(reader)))

@@ -1,8 +1,10 @@
 """A third party's backend, which writes into a get's range after it has returned.
 
 Its values are files. The file `fault` says how gets of pages go wrong, and `fault-put` how puts do.
+The file `link` has the seconds that a get takes for each page, on a link that all clients share.
 """
 
+import fcntl
 import os
 import threading
 from contextlib import suppress
@@ -53,6 +55,10 @@ class Unruly(Backend):
                 os.abort()
             self._is_over.wait(600 * (how == "hangs"))
             return [Result[how]] * len(items)
+        if (page_s := self._fault("link")) and items[0].size_bytes > 16 << 10:
+            with (self._folder / "link").open() as link:
+                fcntl.flock(link, fcntl.LOCK_EX)
+                self._is_over.wait(float(page_s) * len(items))
         return [self._fill(item) for item in items]
 
     def _fill(self, item):

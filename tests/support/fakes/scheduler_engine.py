@@ -66,7 +66,7 @@ class FakeIndex:
     def prefetch(self, run) -> None:
         self.prefetched.append(run)
 
-    def reserve(self, runs) -> int:
+    def reserve(self, runs, queue_s=0.0) -> int:
         ticket = next(self._tickets)
         held = [
             len(self.tier.read(self.client_leases, ticket, run)) == run.num_pages for run in runs

@@ -33,7 +33,13 @@ _HOLD_MARGIN_S = 1.0
 """The pool keeps a chunk's pages for this many seconds beyond the chunk's deadline, so that the
 sender times out before the pages can be evicted.
 """
-_TRANSIENT_ERRORS = {Reason.POOL_FULL, Reason.OVER_QUOTA, Reason.NODE_LATE, Reason.BACKEND_LATE}
+_TRANSIENT_ERRORS = {
+    Reason.POOL_FULL,
+    Reason.OVER_QUOTA,
+    Reason.NODE_LATE,
+    Reason.BACKEND_LATE,
+    Reason.TIER_BUSY,
+}
 
 
 class Chunk(NamedTuple):

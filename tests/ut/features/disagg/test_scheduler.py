@@ -205,7 +205,8 @@ def test_a_transfer_is_not_declined_as_too_slow():
     assert consumer.decode({"do_remote_prefill": False})[1:] == (0, {"too_slow": 592})
     consumer.add(params)
     assert consumer.admit(consumer.prompt) == 592
-    assert consumer.work()[0].timeout_s == TIMEOUT_S
+    (load,) = consumer.work()
+    assert load.timeout_s == load.queue_s == TIMEOUT_S
 
 
 def no_window(group, start, stop):
