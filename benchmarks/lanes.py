@@ -5,11 +5,13 @@ the bottleneck, even on two cores. One real node writes 256 MiB in pages of 1 Mi
 and a second node reads them. A run with 16 lanes is compared with one with 4, so 4 times is ideal.
 """
 
+import multiprocessing
 import subprocess
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from ascend_store.backend.driver import find_driver
+from ascend_store.backend.driver import find_driver, open_driver
 from benchmarks.measure import Row, medians
 from benchmarks.tiers import COUNT, MiB, node_timers
 from tests.support.hosts import need_only_loopback
@@ -42,22 +44,33 @@ def throttled_connections():
         yield
 
 
-def transfer_seconds(folder, url, num_lanes):
-    """Return how long the put and the get take through nodes with this many lanes."""
+def transfer_seconds(folder, url, remover, num_lanes):
+    """Return how long the put and the get take through nodes with this many lanes.
+
+    `remover` deletes the warm-up's pages, so that the store reuses memory that it has touched.
+    """
     with ExitStack() as stack:
         pair = [stack.enter_context(Nodes(folder / f"{num_lanes}{name}")) for name in "ab"]
         for nodes in pair:
             nodes.env |= {"ASCEND_STORE_BACKEND": url, "ASCEND_STORE_BACKEND_LANES": str(num_lanes)}
-        return medians(1, **node_timers(*pair, None, stack))
+        return medians(1, **node_timers(*pair, remover, stack))
+
+
+def backend(name, folder):
+    with find_driver(name).servers(folder, "127.0.0.1", 1 << 30) as servers:
+        remover = open_driver(servers.url).connect(10)
+        with throttled_connections():
+            few, many = (transfer_seconds(folder, servers.url, remover, n) for n in (FEW, MANY))
+    rows = []
+    for op in ("get", "put"):
+        label = f"{name}: {op} on throttled connections, {MANY} lanes"
+        rows.append(Row(label, COUNT * MiB / many[op] / CONNECTION_BYTES_PER_S, "x connection"))
+        rows.append(Row(label, few[op] / many[op], f"x {FEW} lanes", at_least=3))
+    return rows
 
 
 def run(folder):
     for name in ("redis", "mooncake"):
-        (own_folder := folder / name).mkdir()
-        servers = find_driver(name).servers(own_folder, "127.0.0.1", 2 << 30)
-        with servers, throttled_connections():
-            few, many = (transfer_seconds(own_folder, servers.url, n) for n in (FEW, MANY))
-        for op in ("get", "put"):
-            label = f"{name}: {op} on throttled connections, {MANY} lanes"
-            yield Row(label, COUNT * MiB / many[op] / CONNECTION_BYTES_PER_S, "x connection")
-            yield Row(label, few[op] / many[op], f"x {FEW} lanes", at_least=3)
+        (folder / name).mkdir()
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+            yield from process.submit(backend, name, folder / name).result()

@@ -119,8 +119,7 @@ def put_then_get(own, keys, put, get, name=lambda key: shard_format.name(key, 0,
 
     def timed_get():
         elapsed = seconds(get)
-        if own is not None:
-            own.remove([name(key) for key in keys])
+        own.remove([name(key) for key in keys])
         return elapsed
 
     return {"put": timed_put, "get": timed_get}

@@ -76,6 +76,11 @@ class MemoryRegion:
                     target=self._touch, args=(cpus, stripes), name="first-touch", daemon=True
                 ).start()
 
+    @property
+    def untouched_bytes(self) -> int:
+        """How much of the memory the kernel has not backed with physical pages yet."""
+        return self.size_bytes - os.fstat(self.descriptor).st_blocks * 512
+
     def want(self, size_bytes: int) -> None:
         """Have the background threads fault in the first `size_bytes`. This does not wait."""
         if min(size_bytes, self.size_bytes) > self._wanted_bytes:
@@ -118,7 +123,7 @@ class MemoryRegion:
         # Both figures fall as other threads touch memory. In this order, that cannot make the rest
         # seem too large.
         free_bytes = host_memory.free_memory()
-        rest_bytes = self.size_bytes - os.fstat(self.descriptor).st_blocks * 512
+        rest_bytes = self.untouched_bytes
         has_room = free_bytes >= min(rest_bytes, _SPARE_BYTES + _CHECK_EVERY_BYTES)
         if has_room:
             self._affordable_bytes += _CHECK_EVERY_BYTES

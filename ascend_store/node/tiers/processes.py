@@ -115,7 +115,7 @@ class TierProcesses:
         """Return how much host memory will still be free once the node has faulted in the rest of
         its shared memory.
         """
-        return host_memory.free_memory() - (self._memory.size_bytes - self._memory.ready_bytes)
+        return host_memory.free_memory() - self._memory.untouched_bytes
 
     def tick(self) -> None:
         """Start or restart the child process that contributes host memory to the backend, if it is
