@@ -187,13 +187,27 @@ class DiskFiles:
             return 0
         return found.st_size if stat.S_ISREG(found.st_mode) else 0
 
-    def stage(self, item: Item, stamp: int) -> tuple[str, int]:
-        """Write a shard to a new temporary file, with the mtime `stamp` in nanoseconds. Return the
-        file's name, for `publish` or `discard`, and the disk space in bytes that it takes.
+    def recycle(self, key: str) -> str | None:
+        """Turn a shard's file into a temporary file for `stage` to overwrite, and return its name.
+        Return None if that fails, or if the file has another name too, as in a backup.
         """
-        name = f"incoming-{next(self._temporary_numbers)}"
-        descriptor = os.open(f"{self._root}/{name}", os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
+        name = self._temporary_name()
+        with suppress(OSError):
+            found = os.lstat(self._path(key))
+            if stat.S_ISREG(found.st_mode) and found.st_nlink == 1:
+                os.rename(self._path(key), f"{self._root}/{name}")
+                return name
+        return None
+
+    def stage(self, item: Item, stamp: int, recycled: str | None) -> tuple[str, int]:
+        """Write a shard to a temporary file, with the mtime `stamp` in nanoseconds. The file is new
+        unless `recycled` names one. Return the file's name, for `publish` or `discard`, and the
+        disk space in bytes that it takes.
+        """
+        name = recycled or self._temporary_name()
+        flags = os.O_WRONLY | (os.O_NOFOLLOW if recycled else os.O_CREAT | os.O_EXCL)
         try:
+            descriptor = os.open(f"{self._root}/{name}", flags, 0o600)
             try:
                 self._writer.write(descriptor, item)
                 os.utime(descriptor, ns=(stamp, stamp))
@@ -216,6 +230,8 @@ class DiskFiles:
         """Delete a temporary file. If that fails, the file counts toward `overhead_bytes`."""
         try:
             os.unlink(f"{self._root}/{name}")
+        except FileNotFoundError:
+            pass
         except OSError:
             self.measure(name)
 
@@ -243,6 +259,9 @@ class DiskFiles:
         with suppress(OSError):
             os.rmdir(f"{self._root}/{folder}")
         self.measure(folder, ".")
+
+    def _temporary_name(self) -> str:
+        return f"incoming-{next(self._temporary_numbers)}"
 
     def _last_changes(self) -> bytes:
         """Return a digest of the time at which each subfolder last gained or lost a file."""

@@ -149,6 +149,10 @@ class DiskIndex:
             self._set_grades(row, bytes(NUM_AGE_BANDS), 0)  # Otherwise its priority would overflow.
             self._free_rows.append(row)
 
+    def shard_bytes(self, key: str) -> int:
+        """Return the size with which a shard was added, or 0 if it is not in the index."""
+        return self._shards(self._row(page_of(key))).get(key, 0)
+
     def page_bytes(self, page: str) -> int:
         return sum(self._shards(self._row(page)).values())
 

@@ -2,13 +2,16 @@
 
 import threading
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator, Set
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
 from ascend_store.core.backend import Item, is_record
 from ascend_store.storage.disk.cancellation import Cancellation
+from ascend_store.storage.disk.direct_io import DIRECT_BYTES
 from ascend_store.storage.disk.files import FAN_OUT, DiskFiles, fan_out
 from ascend_store.storage.disk.index import DiskIndex, page_of
 
@@ -18,6 +21,29 @@ _SHORT_SCAN_S = 0.3
 """A write that lacks room waits for the end of a scan that began less than this long ago. A small
 folder has been scanned by then, and may turn out to have room.
 """
+
+
+@dataclass
+class Reservation:
+    """The space for writing one page. Part of it may be files of evicted pages, to be overwritten.
+
+    Overwriting a large file is up to twice as fast as deleting it and creating another, because the
+    file system neither frees, discards nor allocates blocks.
+    """
+
+    need_bytes: int
+    held_bytes: int = 0
+    reusable: Counter[int] = field(default_factory=Counter)
+    """For each cost in bytes, how many more files of that cost the write could overwrite."""
+    recycled: dict[str, int] = field(default_factory=dict)
+    """The name and the cost of each temporary file that waits to be overwritten."""
+
+    def take_file(self, cost: int) -> str | None:
+        """Remove a file of this cost from `recycled`, and return its name if there is one."""
+        name = next((name for name, each in self.recycled.items() if each == cost), None)
+        if name is not None:
+            del self.recycled[name]
+        return name
 
 
 class PageFolder:
@@ -61,6 +87,7 @@ class PageFolder:
         self._num_users = 0
         self._reserved_bytes = 0
         self._evicting: set[str] = set()
+        self._reads: list[set[str]] = []
         self._max_growth_bytes = capacity_bytes
         """The most `_growth_bytes` for which the file system had room at the latest write."""
         self._opened_at = time.monotonic()
@@ -103,6 +130,18 @@ class PageFolder:
             with self.index_lock:
                 self._num_users -= 1
                 self.index_lock.notify_all()
+
+    @contextmanager
+    def reading(self, items: list[Item]) -> Iterator[None]:
+        """Keep the files of these shards from being overwritten until the context ends."""
+        keys = {item.key for item in items}
+        with self.index_lock:
+            self._reads.append(keys)
+        try:
+            yield
+        finally:
+            with self.index_lock:
+                self._reads.remove(keys)
 
     def close(self) -> None:
         """Wait for the changes in progress, save what the next start can use, and unlock."""
@@ -152,13 +191,19 @@ class PageFolder:
         return key in self.index
 
     def reserve(
-        self, need_bytes: int, spared: Set[str], spared_bytes: int, may_grow: bool = True
-    ) -> bool:
-        """Reserve space for a `write`, and return whether that succeeded.
+        self, items: list[Item], spared: Set[str], spared_bytes: int, may_grow: bool = True
+    ) -> Reservation | None:
+        """Reserve the space to `write` these shards of one page. Return None if there is none.
 
         This evicts pages as needed, but none of the `spared` pages, which take `spared_bytes`.
-        Unless `may_grow`, it evicts at least as much as it reserves.
+        Unless `may_grow`, it deletes at least as much as it reserves.
         """
+        need_bytes = sum(self.files.cost(item.size_bytes) for item in items)
+        need_bytes += self.files.cost_of_names(len(items))
+        reservation = Reservation(need_bytes)
+        if may_grow:
+            large = (item for item in items if item.size_bytes >= DIRECT_BYTES)
+            reservation.reusable.update(self.files.cost(item.size_bytes) for item in large)
         free_bytes = self.files.free_bytes()
         with self.index_lock:
             if free_bytes is not None:
@@ -172,34 +217,43 @@ class PageFolder:
                 self.index_lock.wait_for(lambda: not self.is_scanning, wait_s)
         limit_bytes = partial(self._limit_bytes, max_growth_bytes)
         if spared_bytes + need_bytes > limit_bytes():
-            return False
-        return self._make_room(limit_bytes, need_bytes, spared)
+            return None
+        if self._make_room(limit_bytes, reservation, spared):
+            return reservation
+        self._release(reservation)
+        return None
 
     def write(
-        self, items: list[Item], stamp: int, reserved_bytes: int, cancellation: Cancellation | None
+        self,
+        items: list[Item],
+        stamp: int,
+        reservation: Reservation,
+        cancellation: Cancellation | None,
     ) -> None:
         """Write all of these shards of one page or none, since a part of a page is of no use. End
-        the reservation of `reserved_bytes` either way. This may raise `OSError`.
+        the reservation either way. This may raise `OSError`.
         """
         staged: dict[str, tuple[str, int]] = {}
         try:
             for item in items:
-                staged[item.key] = self.files.stage(item, stamp)
+                is_large = item.size_bytes >= DIRECT_BYTES
+                cost = self.files.cost(item.size_bytes)
+                recycled = reservation.take_file(cost) if is_large else None
+                staged[item.key] = self.files.stage(item, stamp, recycled)
             if cancellation is None or not cancellation.is_cancelled:
                 self._publish(staged, stamp)
         finally:
             for name, _ in staged.values():
                 self.files.discard(name)
-            with self.index_lock:
-                self._reserved_bytes -= reserved_bytes
-                self.index_lock.notify_all()
+            self._release(reservation)
 
     def delete(self, keys: list[str]) -> bool:
         """Delete these shards of one page, and return whether all were deleted. A shard whose file
         could not be deleted stays in the index.
         """
-        with self._subfolder_locks[fan_out(keys[0])]:
-            return self._delete(keys)
+        subfolder = fan_out(keys[0])
+        with self._subfolder_locks[subfolder]:
+            return self._delete(keys, subfolder)
 
     def scan(self) -> None:
         """Add the folder's files to the index. If a subfolder cannot be listed, scan the others and
@@ -239,7 +293,7 @@ class PageFolder:
                 try:
                     self._index_file(key)
                 except OSError:
-                    self._delete([key])  # A file of unknown size could break the limit.
+                    self._delete([key], subfolder)  # A file of unknown size could break the limit.
         with lock:
             self.files.tidy(subfolder)
 
@@ -248,7 +302,7 @@ class PageFolder:
         restart.
         """
         if self.used_bytes > self._capacity_bytes:
-            self._make_room(lambda: self._capacity_bytes, need_bytes=0, spared=set())
+            self._make_room(lambda: self._capacity_bytes, Reservation(need_bytes=0), spared=set())
 
     def _limit_bytes(self, max_growth_bytes: int) -> int:
         """Return the present limit on `used_bytes`, given a limit on `_growth_bytes`."""
@@ -258,38 +312,61 @@ class PageFolder:
             max_growth_bytes = min(max_growth_bytes, self._headroom_bytes)
         return min(self._capacity_bytes, self._found_bytes + max_growth_bytes)
 
-    def _make_room(self, limit_bytes: Callable[[], int], need_bytes: int, spared: Set[str]) -> bool:
-        """Evict pages until `need_bytes` fit under the limit, and reserve them. Return whether that
+    def _make_room(
+        self, limit_bytes: Callable[[], int], reservation: Reservation, spared: Set[str]
+    ) -> bool:
+        """Evict pages until the reservation fits under the limit, and fill it. Return whether that
         succeeded.
         """
         num_stuck = 0
         while not self.is_closing and num_stuck < _MAX_STUCK:
             with self.index_lock:
-                if self.used_bytes + self._reserved_bytes + need_bytes <= limit_bytes():
-                    self._reserved_bytes += need_bytes
+                missing_bytes = reservation.need_bytes - reservation.held_bytes
+                if self.used_bytes + self._reserved_bytes + missing_bytes <= limit_bytes():
+                    self._hold(reservation, missing_bytes)
                     return True
-                keys = self.index.coldest({*spared, *self._evicting, *self._scanned_records})
-                if not keys:
+                if keys := self.index.coldest({*spared, *self._evicting, *self._scanned_records}):
+                    self._evicting.add(page_of(keys[0]))
+                elif not reservation.held_bytes:
                     if not self._reserved_bytes and not self._evicting:
                         return False
                     self.index_lock.wait()  # Another thread is about to add or to free a page.
                     continue
-                self._evicting.add(page_of(keys[0]))
-            num_stuck += not self._evict(keys)
+            if keys:
+                num_stuck += not self._evict(keys, reservation)
+            else:  # Two threads that waited with a part of their space could wait for each other.
+                self._release(reservation)
         return False
 
-    def _evict(self, keys: list[str]) -> bool:
-        """Delete the shards of a page in `_evicting`, and return whether all were deleted."""
-        with self._subfolder_locks[fan_out(keys[0])]:
+    def _hold(self, reservation: Reservation, size_bytes: int) -> None:
+        """Add space to a reservation. The caller has `index_lock`."""
+        reservation.held_bytes += size_bytes
+        self._reserved_bytes += size_bytes
+
+    def _release(self, reservation: Reservation) -> None:
+        """Give back all of a reservation's space, and delete the files that it has not used."""
+        while reservation.recycled:
+            self.files.discard(reservation.recycled.popitem()[0])
+        with self.index_lock:
+            self._hold(reservation, -reservation.held_bytes)
+            self.index_lock.notify_all()
+
+    def _evict(self, keys: list[str], reservation: Reservation) -> bool:
+        """Remove the shards of a page in `_evicting`, and return whether all were removed. The
+        reservation gets the files that it can reuse.
+        """
+        subfolder = fan_out(keys[0])
+        with self._subfolder_locks[subfolder]:
+            rest = [key for key in keys if not self._recycle(key, reservation)]
             # Under this lock, no write of the same page can end before its eviction is reported.
-            if is_deleted := self._delete(keys):
+            if is_removed := self._delete(rest, subfolder):
                 self._on_evicted(keys[0])
-        if not is_deleted:
+        if not is_removed:
             self.use(keys)  # Otherwise every later write would try this page first.
         with self.index_lock:
             self._evicting.remove(page_of(keys[0]))
             self.index_lock.notify_all()
-        return is_deleted
+        return is_removed
 
     def _publish(self, staged: dict[str, tuple[str, int]], stamp: int) -> None:
         """Rename one page's temporary files, and add them to the index. `staged` maps each shard to
@@ -307,9 +384,7 @@ class PageFolder:
                     with self.index_lock:
                         self.index.add(key, cost, stamp)
             except OSError:
-                if renamed:
-                    self._delete(renamed)
-                self.files.tidy(subfolder)
+                self._delete(renamed, subfolder)
                 raise
             self.files.measure(subfolder, ".")
 
@@ -329,7 +404,27 @@ class PageFolder:
                 if is_record(key):
                     self._scanned_records.add(page_of(key))
 
-    def _delete(self, keys: list[str]) -> bool:
+    def _recycle(self, key: str, reservation: Reservation) -> bool:
+        """Remove a shard if the reservation can reuse its file. Return whether it was removed."""
+        if not reservation.reusable:
+            return False
+        with self.index_lock:
+            cost = self.index.shard_bytes(key)
+        if not reservation.reusable[cost] or (name := self.files.recycle(key)) is None:
+            return False
+        with self.index_lock:
+            self.index.discard(key)
+            self._hold(reservation, cost)
+            # A read that starts from now on cannot open the file, which has lost its name.
+            is_being_read = any(key in keys for keys in self._reads)
+        reservation.reusable[cost] -= 1
+        if is_being_read:
+            self.files.discard(name)
+        else:
+            reservation.recycled[name] = cost
+        return True
+
+    def _delete(self, keys: list[str], subfolder: str) -> bool:
         deleted = []
         for key in keys:
             try:
@@ -340,5 +435,5 @@ class PageFolder:
         with self.index_lock:
             for key in deleted:
                 self.index.discard(key)
-        self.files.tidy(fan_out(keys[0]))
+        self.files.tidy(subfolder)
         return len(deleted) == len(keys)

@@ -19,7 +19,7 @@ from ascend_store.storage.disk.cancellation import Cancellation
 from ascend_store.storage.disk.direct_io import DIRECT_BYTES
 from ascend_store.storage.disk.files import FAN_OUT, NO_SPACE, fan_out, is_key
 from ascend_store.storage.disk.index import page_of
-from ascend_store.storage.disk.page_folder import PageFolder
+from ascend_store.storage.disk.page_folder import PageFolder, Reservation
 from ascend_store.storage.disk.reader import DiskReader
 from ascend_store.storage.local_backend import LocalBackend
 from ascend_store.utils.threads import Threads
@@ -35,6 +35,9 @@ needs several requests in flight to reach its speed.
 """
 _MAX_EVICTED = 1 << 16
 _RESOURCE_ERRNOS = (errno.EMFILE, errno.ENFILE, errno.ENOMEM)
+
+Reserve = Callable[[bool], Reservation | None]
+"""`PageFolder.reserve` for one page, which takes only `may_grow`."""
 
 
 class DiskBackend(LocalBackend):
@@ -148,11 +151,12 @@ class DiskBackend(LocalBackend):
         present = [i for i, result in enumerate(results) if result is Result.OK]
         errors: dict[int, OSError] = {}
         for start in range(0, len(present), self._num_open_files):
-            with ExitStack() as stack:
+            batch, folder = present[start : start + self._num_open_files], self._folder
+            with folder.reading([items[i] for i in batch]), ExitStack() as stack:
                 descriptors = {}
-                for i in present[start : start + self._num_open_files]:
+                for i in batch:
                     try:
-                        descriptor = self._folder.files.open(items[i].key)
+                        descriptor = folder.files.open(items[i].key)
                         stack.callback(os.close, descriptor)
                         self._reader.announce(descriptor, items[i])
                         descriptors[i] = descriptor
@@ -198,10 +202,9 @@ class DiskBackend(LocalBackend):
         spared: set[str] = set()
         spared_bytes = 0
 
-        def write(new: list[Item], stamp: int, need: int, reserve: Callable[..., bool]) -> None:
-            result = self._write_page(
-                partial(folder.write, new, stamp, need, cancellation), reserve
-            )
+        def write(new: list[Item], stamp: int, reservation: Reservation, reserve: Reserve) -> None:
+            attempt = partial(folder.write, new, stamp, cancellation=cancellation)
+            result = self._write_page(attempt, reservation, reserve)
             results.update({item.key: result for item in new})
 
         for page, (stamp, shards) in pages.items():
@@ -213,39 +216,47 @@ class DiskBackend(LocalBackend):
                 continue
             if len(writes) >= _NUM_WRITERS:  # A reservation that waits would evict pages early.
                 wait([writes[-_NUM_WRITERS]])
-            cost = sum(folder.files.cost(item.size_bytes) for item in new)
-            need = cost + folder.files.cost_of_names(len(new))
-            reserve = partial(folder.reserve, need, spared, spared_bytes)
+            reserve = partial(folder.reserve, new, spared, spared_bytes)
             is_valid = all(is_key(item.key) for item in new)
-            if (result := self._try(reserve) if is_valid else Result.FAILED) is not Result.OK:
-                results.update({item.key: result for item in new})
+            reserved = self._reserve(reserve) if is_valid else Result.FAILED
+            if isinstance(reserved, Result):
+                results.update({item.key: reserved for item in new})
                 continue
-            spared_bytes += cost
+            spared_bytes += sum(folder.files.cost(item.size_bytes) for item in new)
             if max(item.size_bytes for item in new) >= DIRECT_BYTES:
-                writes.append(self._writers.submit(partial(write, new, stamp, need, reserve)))
+                writes.append(self._writers.submit(partial(write, new, stamp, reserved, reserve)))
             else:  # A write to the page cache does not wait, so another thread would only cost.
-                write(new, stamp, need, reserve)
+                write(new, stamp, reserved, reserve)
         for each in writes:
             each.result()
         return results
 
-    def _write_page(self, write: Callable[[], None], reserve: Callable[..., bool]) -> Result:
-        """Call `write`, whose space is reserved. If it runs out of space all the same, evict as
-        much again and retry. A quota, a lack of inodes or another writer shows only in that way.
-        """
-        if (result := self._try(write)) is not Result.FULL:
-            return result
-        if (result := self._try(partial(reserve, may_grow=False))) is not Result.OK:
-            return result
-        return self._try(write)
-
-    def _try(self, step: Callable[[], bool | None]) -> Result:
-        """Run one step of a write. Return `FULL` if it returns False or runs out of space."""
+    def _reserve(self, reserve: Reserve, may_grow: bool = True) -> Reservation | Result:
+        """Return the reservation for one page, or the page's result if there is none."""
         try:
-            return Result.FULL if step() is False else Result.OK
+            return reserve(may_grow) or Result.FULL
         except OSError as error:
             self._warn("write", error)
-            return Result.FULL if error.errno in NO_SPACE else Result.FAILED
+            return Result.FAILED
+
+    def _write_page(
+        self,
+        attempt: Callable[[Reservation], None],
+        reservation: Reservation,
+        reserve: Reserve | None,
+    ) -> Result:
+        """Write one page. If its reserved space runs out, use `reserve` to evict as much again, and
+        retry once. A quota, a lack of inodes or another writer shows only in that way.
+        """
+        try:
+            attempt(reservation)
+            return Result.OK
+        except OSError as error:
+            self._warn("write", error)
+            if error.errno not in NO_SPACE:
+                return Result.FAILED
+        again = self._reserve(reserve, may_grow=False) if reserve else Result.FULL
+        return again if isinstance(again, Result) else self._write_page(attempt, again, None)
 
     def _use(self, keys: list[str]) -> tuple[list[Result], int]:
         """Mark these shards as used. Return whether each exists, and the last-use time in

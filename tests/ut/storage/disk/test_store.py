@@ -20,7 +20,18 @@ from ascend_store.core.backend import RECORD_LAYOUT, Result
 from ascend_store.core.errors import SettingsError, StoreError
 from ascend_store.storage.disk import DiskBackend, check, index, page_folder, store
 from ascend_store.storage.disk.files import DiskFiles, fan_out
-from tests.support.disks import KiB, MiB, du, fail, get, put, scanned, shard_files, wait_until
+from tests.support.disks import (
+    KiB,
+    MiB,
+    du,
+    fail,
+    get,
+    put,
+    scanned,
+    shard_files,
+    value,
+    wait_until,
+)
 
 OK, MISSING, WRONG_SIZE, FULL, FAILED, *_ = Result
 
@@ -302,7 +313,7 @@ def test_the_pages_of_several_puts_are_written_at_once_and_directly(start, folde
 
     def counted(descriptor, data):
         is_direct = bool(fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_DIRECT)
-        if len(data) > 64:
+        if len(data) == MiB:
             barrier.wait(20)
         written.update([(is_direct, len(data))])
         return write(descriptor, data)
@@ -311,7 +322,7 @@ def test_the_pages_of_several_puts_are_written_at_once_and_directly(start, folde
     with monkeypatch.context() as patch, ThreadPoolExecutor() as threads:
         patch.setattr(os, "write", counted)
         assert list(threads.map(lambda keys: put(disk, keys, MiB + 64), chains)) == [[OK] * 3] * 2
-    assert written == {(True, MiB): 6, (False, 64): 6}
+    assert written == {(True, MiB): 6, (False, 4096): 6}
     assert get(disk, chains[0] + chains[1], MiB + 64) == [OK] * 6
     assert_books_are_right(disk, folder)
 
@@ -332,6 +343,31 @@ def test_parallel_writers_to_a_full_folder_all_succeed_within_the_limit(start, f
     with ThreadPoolExecutor(6) as threads:
         assert list(threads.map(lambda key: put(disk, [key], 600 * KiB), keys)) == [[OK]] * 60
     assert max(peaks) <= 2 * MiB
+    assert_books_are_right(disk, folder)
+
+
+@pytest.mark.parametrize("new_bytes", [MiB + 64, MiB + 1, MiB + 4096])
+def test_a_full_folder_overwrites_the_files_that_it_evicts(start, folder, monkeypatch, new_bytes):
+    disk, new = start(5 * MiB), ["a-0", "a-1", "b-0", "b-1"]
+    put(disk, ["x-0", "x-1", "y-0", "y-1"], MiB + 64)
+    unlinked = []
+    fail(monkeypatch, "unlink", 0, unlinked.append)
+    assert put(disk, new, new_bytes) + get(disk, new, new_bytes) == [OK] * 8
+    assert (unlinked, len(disk.take_evicted())) == ([], 2)
+    assert_books_are_right(disk, folder)
+
+
+def test_a_file_that_is_being_read_or_has_another_link_is_not_overwritten(
+    start, folder, tmp_path, monkeypatch
+):
+    disk, evictions = start(MiB), iter([lambda: put(disk, ["b-0"], 600 * KiB) != [OK]])
+    put(disk, ["a-0"], 600 * KiB)
+    fail(monkeypatch, "preadv", errno.EIO, lambda *_: next(evictions, bool)())
+    assert get(disk, ["a-0"], 600 * KiB) == [OK]
+
+    (tmp_path / "backup").hardlink_to(shard_files(folder)["b-0"])
+    assert put(disk, ["c-0"], 600 * KiB) == [OK]
+    assert (tmp_path / "backup").read_bytes() == value("b-0", 600 * KiB).tobytes()
     assert_books_are_right(disk, folder)
 
 
