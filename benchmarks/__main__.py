@@ -11,7 +11,7 @@ import tempfile
 from importlib.util import find_spec
 from pathlib import Path
 
-ON_VLLM = ["hit", "remote_hit", "never_worse", "tiers", "copy", "scheduler"]
+ON_VLLM = ["hit", "remote_hit", "never_worse", "tiers", "copy", "scheduler", "long_queue"]
 ON_VLLM += ["node", "scale", "admin", "eviction", "hashing", "python_api"]
 ON_VLLM += ["prompt_cache", "hybrid_hit", "commands"]
 ON_VLLM += ["write_budget", "redis_hit", "lanes"]
