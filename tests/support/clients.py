@@ -6,7 +6,7 @@ from collections import Counter
 import numpy as np
 
 from ascend_store.core.lookup import LookupRequest
-from ascend_store.core.pages import LayoutEntry, PageRun, PageShape
+from ascend_store.core.pages import LayoutEntry, PageOwner, PageRun, PageShape
 from ascend_store.core.reasons import PoolError
 from ascend_store.core.shard_format import HEADER_BYTES
 from ascend_store.pool_client.lookup_client import NodeLookupClient
@@ -28,6 +28,7 @@ class Client:
         self.index, self.memory = NodeLookupClient(settings), NodeTransferClient(settings)
         self.size_bytes, self.num_shards = size_bytes, num_shards
         self.shape = PageShape((HEADER_BYTES + size_bytes,) * num_shards, LAYOUT)
+        self.owner = PageOwner()
         self.layout_entry = LayoutEntry(LAYOUT, (num_shards, num_shards))
 
     def find(self, keys):
@@ -37,6 +38,7 @@ class Client:
                 keys_per_page=1,
                 checkpoints=b"",
                 layout_entry=self.layout_entry,
+                owner=self.owner,
             )
         )
         try:
@@ -65,7 +67,7 @@ class Client:
         return Counter(self.load([key]) for key in keys)
 
     def _copy(self, keys, lend, copy):
-        pages = PageRun(b"".join(keys), b"", self.shape)
+        pages = PageRun(b"".join(keys), b"", self.shape, owner=self.owner)
         step = 8 if self.num_shards > 1 else len(keys)  # ranks keep roughly in step
         try:
             for start in range(0, len(keys), step):

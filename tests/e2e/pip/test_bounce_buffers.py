@@ -5,6 +5,7 @@ import signal
 
 import pytest
 
+from ascend_store.core.pages import PageOwner
 from ascend_store.core.reasons import Reason
 from tests.support.backends.unruly_backend import install
 from tests.support.clients import Client
@@ -60,6 +61,7 @@ def test_the_disk_does_not_wait_for_a_registration(nodes, serve, tmp_path, how):
     serve("2MiB", disk=tmp_path / "disk", disk_size="64MiB")
     eventually(lambda: nodes.status()["backend"]["state"] == "up")
     with Client(nodes) as client:
+        client.owner = PageOwner("ab" * 16)  # so that a disk hit needs the backend's epoch record
         assert client.save(KEYS) is None
         eventually(lambda: nodes.count("pages_written.disk") == len(KEYS))
         if how == "fails":
