@@ -464,6 +464,15 @@ class Settings:
             guide="guides/engines/vllm.md#roles",
         ),
     )
+    skip_short_hits: bool = field(
+        default=True,
+        metadata=_spec(
+            _flag,
+            Reader.VLLM,
+            "Whether the engine computes a hit when that is faster than waiting for its load.",
+            guide="guides/engines/vllm.md#short-hits",
+        ),
+    )
     on_load_failure: str = field(
         default="recompute",
         metadata=_spec(

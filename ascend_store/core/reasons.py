@@ -26,6 +26,7 @@ class Reason(StrEnum):
     BACKEND_LATE = "backend_late"
     NO_BACKEND = "no_backend"
     TOO_SLOW = "too_slow"
+    TOO_SHORT = "too_short"
     TIER_BUSY = "tier_busy"
     CORRUPT = "corrupt"
     EVICTED = "evicted"
@@ -150,6 +151,10 @@ PAGES_NOT_LOADED = {
         "The pages were in a lower tier, which was busy with other loads and could not have "
         "delivered these too in time.",
         "Use a faster tier, raise `--memory`, or raise the engine's `transfer_timeout`.",
+    ),
+    Reason.TOO_SHORT: Advice(
+        "The hit was so short that computing it was faster than waiting for a load.",
+        "None. To load every hit, set the engine's `skip_short_hits` to false.",
     ),
     Reason.DISK_DOWN: Advice(
         "The disk tier was down. It may have the pages.",

@@ -64,6 +64,8 @@ class RequestState:
     `get_num_new_matched_tokens`.
     """
     hit: Hit = _NO_HIT
+    is_hit_too_short: bool = False
+    """Whether `hit` was not offered to the engine, because computing it is quicker."""
     tiers: dict[Tier, int] | None = None
     """How many tokens of the last load came from each tier."""
     mode: Mode = Mode.ON
@@ -95,13 +97,17 @@ class RequestState:
         num_tokens = lookup.chain.spec.longest_hit(self.info.num_tokens) - start
         if self.mode is not Mode.ON:
             return all_missed(Reason.SWITCHED_OFF, num_tokens)
-        if lookup.error or not self.info.may_load or start < self.hit.position:
+        declined: Misses = ()
+        if self.is_hit_too_short:
+            declined = all_missed(Reason.TOO_SHORT, self.hit.position - start)
+            start = self.hit.position
+        elif lookup.error or not self.info.may_load or start < self.hit.position:
             return all_missed(lookup.error or Reason.BYPASSED, num_tokens)
         cause = self.receiver.miss_reason if self.receiver else None
         misses = beyond_hit(lookup, self.hit, start, cause)
-        if self.info.cut_by is None:
-            return misses
-        return replace_after(misses, lookup.chain.end - start, self.info.cut_by)
+        if self.info.cut_by is not None:
+            misses = replace_after(misses, lookup.chain.end - start, self.info.cut_by)
+        return declined + misses
 
     def plan_saves(
         self, lookup: PendingLookup, sources: BlockTable, policy: SavePolicy, start: int, fork: int

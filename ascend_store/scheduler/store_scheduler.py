@@ -28,6 +28,7 @@ from ascend_store.scheduler.prefill_rate import PrefillRateEstimator
 from ascend_store.scheduler.request import EventSource, RequestInfo, RequestState
 from ascend_store.scheduler.save_plan import SavePlan, SavePolicy
 from ascend_store.scheduler.saver import RequestSaver
+from ascend_store.scheduler.short_hits import ShortHitRule
 from ascend_store.scheduler.stats_reporter import StatsReporter
 from ascend_store.scheduler.transfer import TransferReceiver
 
@@ -80,6 +81,10 @@ class StoreScheduler:
         """Whether to have the node protect a hit's pages from eviction before the hit is reported
         to the engine. It is set for engines that crash on a failed load.
         """
+        self.short_hits: ShortHitRule | None = None
+        """The rule by which hits are declined as too short, or None to take every hit. An engine
+        that sets it must also report its steps to it.
+        """
         self.control = control or ControlState()
         self.stats = stats or StatsReporter(pool, clock())
         self.jobs = JobTracker(blocks, len(shards.ranks), self.stats)
@@ -124,8 +129,9 @@ class StoreScheduler:
                 return None
         if not (may_load and self._has_pages_to_load(hit)):
             hit = hit._replace(position=num_local)
+        request.is_hit_too_short = self._is_too_short(request, hit.position - num_local)
 
-        if self.reserve_hits and hit.position > num_local:
+        if self.reserve_hits and hit.position > num_local and not request.is_hit_too_short:
             reservation = lookup.reserve(hit, num_local, self._clock())
             if reservation is ReservationStatus.PENDING:
                 return None
@@ -135,7 +141,8 @@ class StoreScheduler:
         # After a preemption, the earlier prompt with the same prefix would be this request itself.
         fork = 0 if request.was_admitted else self._find_fork(info, lookup, hit)
         request.num_local, request.hit, request.fork = num_local, hit, fork
-        return Match(hit.position - num_local, fork if fork > hit.position else 0)
+        num_tokens = 0 if request.is_hit_too_short else hit.position - num_local
+        return Match(num_tokens, fork if fork > hit.position else 0)
 
     def update_state_after_alloc(
         self,
@@ -417,6 +424,14 @@ class StoreScheduler:
         ends at a position that needs no checkpoint, such as the end of an attention chunk.
         """
         return self.spec.has_prefix or self.spec.needs_checkpoint(hit.position)
+
+    def _is_too_short(self, request: RequestState, num_tokens: int) -> bool:
+        """Return whether computing a hit's `num_tokens` tokens is quicker than loading them. A P/D
+        transfer is always loaded.
+        """
+        if not num_tokens or self.short_hits is None or request.receiver is not None:
+            return False
+        return self.short_hits.should_compute(num_tokens, len(self._requests))
 
     def _find_fork(self, info: RequestInfo, lookup: PendingLookup, hit: Hit) -> int:
         """Return how many leading tokens the prompt shares with an earlier prompt, or 0.

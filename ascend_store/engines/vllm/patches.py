@@ -99,6 +99,13 @@ EVERY_RELEASE = (
         if_missing="The engine's prefix cache serves invalidated KV.",
     ),
     Patch(
+        _SCHEDULER,
+        "update_from_output",
+        signature="(scheduler_output, ...)",
+        why="Time each step. On 0.23, also undo failed loads as a whole, and report the counts.",
+        if_missing="No hit is too short. On 0.23, a request runs on KV that was never loaded.",
+    ),
+    Patch(
         _BLOCK_POOL,
         "cache_full_blocks",
         signature="(request, ...)",
@@ -168,12 +175,6 @@ IN_0_23 = (
         "_select_waiting_queue_for_scheduling",
         why="Schedule loaded requests before those of a higher priority.",
         if_missing="A full cache deadlocks.",
-    ),
-    Patch(
-        _SCHEDULER,
-        "update_from_output",
-        why="Undo failed loads as a whole, and report the connector's counts.",
-        if_missing="A request runs on KV that was never loaded.",
     ),
     Patch(
         "vllm.v1.engine.core",

@@ -38,6 +38,7 @@ from ascend_store.pool_client.lookup_client import NodeLookupClient
 from ascend_store.scheduler.plugins import SchedulerPlugin
 from ascend_store.scheduler.request import RequestInfo
 from ascend_store.scheduler.save_plan import SavePolicy
+from ascend_store.scheduler.short_hits import ShortHitRule
 from ascend_store.scheduler.stats_reporter import StatsReporter
 from ascend_store.scheduler.store_scheduler import StoreScheduler
 
@@ -112,6 +113,13 @@ class ConnectorScheduler(SchedulerPlugin):
             options.settings.on_load_failure == "fail"
             and not core.scheduler.recompute_kv_load_failures
         )
+        # A decode engine is not meant to compute prompts.
+        if options.settings.skip_short_hits and config.kv_transfer_config.kv_role != "kv_consumer":
+            # With async scheduling, the next step is scheduled before a load's end is reported.
+            steps_per_load = 2 if config.scheduler_config.async_scheduling else 1
+            self.store.short_hits = ShortHitRule(stored.spec.page_tokens, steps_per_load)
+        self._scheduled_at: dict[int, float] = {}
+        """When each step in flight was scheduled, by the `id` of its `SchedulerOutput`."""
 
         models = served_names(config)
 
@@ -171,7 +179,21 @@ class ConnectorScheduler(SchedulerPlugin):
 
     def run_schedule(self, schedule: Call, *args: object, **kwargs: object) -> object:
         """Run vLLM's `schedule`, after applying any invalidation to its prefix cache."""
-        return self.invalidator.run_schedule(schedule, *args, **kwargs)
+        step = self.invalidator.run_schedule(schedule, *args, **kwargs)
+        self._scheduled_at[id(step)] = time.monotonic()
+        return step
+
+    def run_update(
+        self, update: Call, step: "SchedulerOutput", *args: object, **kwargs: object
+    ) -> Any:
+        """Run vLLM's `update_from_output` for a step that has ended, and record its duration."""
+        outputs = update(step, *args, **kwargs)
+        scheduled_at, rule = self._scheduled_at.pop(id(step), None), self.store.short_hits
+        if rule is not None and scheduled_at is not None:
+            rule.record_step(step.total_num_scheduled_tokens, scheduled_at, time.monotonic())
+            if not self._core.scheduler.running:
+                rule.on_idle()
+        return outputs
 
     def may_load(self, request: "Request") -> bool:
         """Return whether the request may load KV from the pool."""

@@ -11,8 +11,10 @@ from tests.support.vllm.engine import ENVIRONMENT, ON_GPU, Engine, connector
 
 os.environ.update(ENVIRONMENT)
 
-# Engines that start at the same time can starve a node of CPU for a long time.
+# Engines that start at the same time can starve a node of CPU for a long time. Whether a short hit
+# is loaded would also depend on the machine's load.
 PATIENT = {"lookup_timeout": 10, "transfer_timeout": 10, "memory": "128MiB"}
+PATIENT["skip_short_hits"] = False
 ARGUMENTS = {
     "granite": {"max_num_batched_tokens": 128},  # vLLM's CPU Mamba2 handles one block at a time.
     # vLLM's CPU MLA does not support chunked prefill.

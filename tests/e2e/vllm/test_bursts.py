@@ -1,8 +1,12 @@
-"""Count the loads, blocks and steps that bursts of requests cost vLLM's real scheduler."""
+"""Count the loads, blocks and steps that bursts and short hits cost vLLM's real scheduler."""
+
+import time
+from types import SimpleNamespace
 
 import pytest
 from vllm.v1.request import RequestStatus
 
+from ascend_store.engines.vllm import scheduler
 from tests.e2e.vllm.conftest import PATIENT
 from tests.support.models import tokens
 from tests.support.vllm.engine import connector
@@ -193,3 +197,38 @@ def test_a_full_cache_waits_only_for_saves_that_free_blocks(
     assert bool(requests[1].num_preemptions) is not save_frees_blocks
     opened.set()
     finish(node, engine)
+
+
+@each_overlap
+@pytest.mark.parametrize(
+    ("role", "token_s", "is_loaded"),
+    [("kv_both", 1e-5, False), ("kv_both", 1e-2, True), ("kv_consumer", 1e-5, True)],
+    ids=["fast model", "slow model", "decode engine"],
+)
+def test_a_hit_of_one_block_is_loaded_only_if_that_saves_a_step(
+    stand_in, node, monkeypatch, overlap, role, token_s, is_loaded
+):
+    store(stand_in, [full(64)], PREFIX[:64], PREFIX)
+    transfer = connector(node.dir, role, **PATIENT | {"skip_short_hits": True})
+    engine = stand_in([full(64)], transfer=transfer, overlap=overlap)
+    clock = SimpleNamespace(now=0.0, monotonic=lambda: clock.now, sleep=time.sleep)
+    monkeypatch.setattr(scheduler, "time", clock)
+
+    def wait_for_output(future, wait=engine._wait_for_output):
+        output = wait(future)
+        clock.now += 0.01 + token_s * sizes.pop(0)
+        return output
+
+    def execute_model(step, *args, execute=engine.model_executor.execute_model, **kwargs):
+        sizes.append(step.total_num_scheduled_tokens)
+        return execute(step, *args, **kwargs)
+
+    sizes = []
+    engine._wait_for_output, engine.model_executor.execute_model = wait_for_output, execute_model
+    engine.ask(tokens(500, 1))
+    (request,) = arrive(engine, node, [PREFIX[:65]])
+    assert are_loading([request]) == [is_loaded]
+    finish(node, engine)
+    assert request.cached == (64 if is_loaded else 0)
+    assert node.count("tokens_missed.too_short") == (0 if is_loaded else 64)
+    assert engine.ask([*PREFIX, 5]).cached == 2048

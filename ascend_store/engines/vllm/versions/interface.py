@@ -75,6 +75,7 @@ REQUIRED: Needs = (
     (_SCHEDULER, "connector requests running kv_cache_manager has_unfinished_requests()"),
     (_SCHEDULER, "recompute_kv_load_failures failed_recving_kv_req_ids"),
     (f"{_OUTPUT}:SchedulerOutput", "preempted_req_ids num_scheduled_tokens scheduled_new_reqs"),
+    (f"{_OUTPUT}:SchedulerOutput", "total_num_scheduled_tokens"),
     (f"{_OUTPUT}:NewRequestData", "req_id"),
     (_REQUEST, "request_id status block_hashes mm_features lora_request kv_transfer_params"),
     (_REQUEST, "num_tokens num_prompt_tokens num_computed_tokens num_preemptions"),

@@ -69,7 +69,7 @@ class Vllm023Scheduling:
 
     def _update_from_output(self, call: Call, *args: object, **kwargs: object) -> object:
         """Run vLLM's method, then handle failed loads and add the connector's counters."""
-        outputs = call(*args, **kwargs)
+        outputs = self._connector.run_update(call, *args, **kwargs)
         self._undo_failed_loads(outputs)
         for batch in outputs.values():
             # `LLM` discards the stats of a batch without outputs.
