@@ -166,6 +166,7 @@ class Node:
             "closed clients": sum(c.channel.sock.peer.is_closed for c in server._clients),
             "searches": len(node.tier_lookups),
             "fetches": len(node.leases._fetcher._in_flight),
+            "admitted loads": len(node.leases._admission._admitted),
             "rows of no page": len(store.index) - len(rows),
             "budgeted bytes": store.budget.used_bytes,
             "retained bytes": tier.retained_bytes,

@@ -15,6 +15,7 @@ A page counts toward only the first load that needs it, because it is fetched on
 ranks of an engine, and other requests for the same prefix, cost nothing and are always admitted.
 """
 
+from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from math import ceil, inf
@@ -26,9 +27,8 @@ from ascend_store.core.pages import KEY_BYTES, PageRun, Tier, split_keys
 from ascend_store.node.memory.index import NONE, unpack
 from ascend_store.node.memory.memory_tier import MemoryTier
 from ascend_store.node.tiers.child_messages import TierOp
-from ascend_store.node.tiers.tier_client import CALL_BYTES, TierClient
+from ascend_store.node.tiers.tier_client import TierClient
 from ascend_store.protocol import wire
-from ascend_store.storage.throughput import WINDOW_S
 
 _HEADROOM = 0.8
 """The share of each time limit that admission may fill. The rest is for jitter, and for the
@@ -67,6 +67,10 @@ class _Load:
     """Whether the load was admitted before the speed of one of its tiers had been measured."""
 
     @property
+    def num_pages_left(self) -> int:
+        return sum(len(pages.keys) for pages in self.pages)
+
+    @property
     def tier_clients(self) -> set[TierClient]:
         return {pages.tier_client for pages in self.pages if pages.own_keys}
 
@@ -87,15 +91,14 @@ class LoadAdmission:
     ) -> None:
         self._memory, self._tier_clients, self._clock = memory, tier_clients, clock
         self._admitted: dict[_LoadId, _Load] = {}
-        """The admitted loads, oldest first."""
+        """The admitted loads that still need pages from a tier, oldest first."""
+        self._finished: OrderedDict[_LoadId, float] = OrderedDict()
+        """The loads whose last page has just arrived, each with the time to forget it, in order."""
         self._queued: dict[_LoadId, _Load] = {}
         """The loads that wait to be admitted, oldest first. No other load overtakes them."""
         self._expected_keys: set[bytes] = set()
         """The `own_keys` of all admitted loads."""
         self._is_review_due = False
-
-    def __len__(self) -> int:
-        return len(self._admitted) + len(self._queued)
 
     def admit(
         self,
@@ -112,19 +115,19 @@ class LoadAdmission:
         """
         load_id, expires_at = _load_id(client, request), self._clock() + request.wait_s + _LINGER_S
         if (load := self._admitted.get(load_id)) is not None:
-            if any(pages.keys for pages in load.pages):
-                load.deadline, load.expires_at = deadline, expires_at
-                return True
-            self._remove([load_id])  # All its pages have arrived, so this is another load of them.
+            load.deadline, load.expires_at = deadline, expires_at
+            return True
         load = self._queued.get(load_id) or _Load(
             self._absent_pages(request.runs), request.wait_s, deadline
         )
+        if not load.num_pages_left:
+            self._queued.pop(load_id, None)
+            return True
         load.expires_at = expires_at
         # A short page is a run of its own, and must not be refused after all the rest was fetched.
-        is_continued = (client, request.runs[0].parent) in self._admitted
-        is_one_page = sum(len(pages.keys) for pages in load.pages) <= 1
+        is_tail = load.num_pages_left == 1 and (client, request.runs[0].parent) in self._finished
         self._assign_pages(load)
-        if (is_continued and is_one_page) or (self._is_next(load) and self._fits(load, _HEADROOM)):
+        if is_tail or (self._is_next(load) and self._fits(load, _HEADROOM)):
             self._queued.pop(load_id, None)
             self._add(load_id, load)
             return True
@@ -142,8 +145,8 @@ class LoadAdmission:
 
         Fetching them would make the next load in line late too, and so on down the line.
         """
-        load = self._admitted[_load_id(client, request)]
-        if len(tier_clients := load.tier_clients) != 1:
+        load = self._admitted.get(_load_id(client, request))
+        if load is None or len(tier_clients := load.tier_clients) != 1:
             return False
         (tier_client,) = tier_clients
         (demand,) = _demands([load], tier_client)
@@ -155,7 +158,7 @@ class LoadAdmission:
         self, client: Hashable, request: wire.ReadLeaseRequest, was_granted: bool
     ) -> None:
         """Record the end of one of a load's leases. If it was not granted, the load has failed."""
-        if not self:
+        if not (self._admitted or self._queued):
             return
         load_id = _load_id(client, request)
         self._queued.pop(load_id, None)
@@ -171,6 +174,10 @@ class LoadAdmission:
             for pages in load.pages:
                 pages.keys.difference_update(keys)
                 pages.own_keys.difference_update(keys)
+        for load_id in [key for key, load in self._admitted.items() if not load.num_pages_left]:
+            del self._admitted[load_id]
+            self._finished[load_id] = self._clock() + _LINGER_S
+            self._finished.move_to_end(load_id)
         self._is_review_due = True
 
     def disconnect(self, client: Hashable) -> None:
@@ -181,9 +188,11 @@ class LoadAdmission:
         """Forget the loads that have ended. If a tier has answered since the last call, its
         measured speed may have changed, so check that the admitted loads still fit.
         """
-        if not self:
+        if not (self._admitted or self._queued or self._finished):
             return
         now = self._clock()
+        while self._finished and next(iter(self._finished.values())) < now:
+            self._finished.popitem(last=False)
         self._queued = {key: load for key, load in self._queued.items() if load.expires_at >= now}
         self._remove([load_id for load_id, load in self._admitted.items() if load.expires_at < now])
         if self._is_review_due:
@@ -323,8 +332,7 @@ def _demands(loads: Iterable[_Load], tier_client: TierClient) -> list[_Demand]:
     """Return what each load that needs this tier asks of it. A tier whose speed has not been
     measured yet is taken to need no time.
     """
-    speed = _bytes_per_s(tier_client)
-    call_bytes = min(speed * WINDOW_S / 4, CALL_BYTES[TierOp.GET])
+    speed, call_bytes = _bytes_per_s(tier_client), tier_client.max_call_bytes(TierOp.GET)
     demands = []
     for load in loads:
         groups = [each for each in load.pages if each.tier_client is tier_client and each.own_keys]

@@ -216,12 +216,15 @@ class TierClient:
         calls, num_lanes = self._in_flight(op), max_calls(self.lanes, op)
         if not self.accepts_calls or len(calls) >= num_lanes:
             return 0
-        window = min(self.speeds[op].bytes_per_s * WINDOW_S, self._capacity_bytes / 4)
-        room = window - sum(pending.size_bytes for pending in calls)
+        room = self._window_bytes(op) - sum(pending.size_bytes for pending in calls)
         if calls and room < shape.size_bytes:
             return 0
-        lane_share = window / max(_MIN_CALLS_PER_WINDOW, num_lanes)
-        return max(1, int(min(room, lane_share, CALL_BYTES[op])) // shape.size_bytes)
+        return max(1, int(min(room, self.max_call_bytes(op))) // shape.size_bytes)
+
+    def max_call_bytes(self, op: TierOp) -> int:
+        """Return the most bytes that a `PUT` or `GET` call of several pages may carry now."""
+        num_calls = max(_MIN_CALLS_PER_WINDOW, max_calls(self.lanes, op))
+        return int(min(self._window_bytes(op) / num_calls, CALL_BYTES[op]))
 
     def call(
         self, op: TierOp, keys: bytes, shape: PageShape, offsets: Sequence[int], on_done: OnDone
@@ -339,6 +342,10 @@ class TierClient:
             **self.figures,
             **({"folders": self._folders} if self._folders and self.is_connected else {}),
         }
+
+    def _window_bytes(self, op: TierOp) -> float:
+        """Return how many bytes the calls of this kind may have in flight together."""
+        return min(self.speeds[op].bytes_per_s * WINDOW_S, self._capacity_bytes / 4)
 
     def _in_flight(self, op: TierOp) -> list[_PendingCall]:
         return [p for child in self._children for p in child.pending.values() if p.call.op is op]

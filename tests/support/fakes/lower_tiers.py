@@ -225,4 +225,6 @@ class Node:
         assert not memory.store.index.refcount.any()
         assert not self.tiers.leases._waiting and not self.tiers.tier_lookups
         assert not self.tiers.leases._fetcher._in_flight and not self.tiers.leases._fetcher._failed
+        admission = self.tiers.leases._admission
+        assert not (admission._admitted or admission._queued or admission._expected_keys)
         assert not any(back.backlog_bytes for back in self.tiers.write_backs)

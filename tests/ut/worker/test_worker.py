@@ -14,15 +14,16 @@ from ascend_store.core.specs import CacheSpec, Group, Kind
 from ascend_store.pool_client.transfer_client import NodeTransferClient
 from ascend_store.worker.kv_cache import KVCache
 from ascend_store.worker.worker import Worker
+from tests.support.backends.unruly_backend import install
 from tests.support.fakes.memory_tier import chain
 from tests.support.nodes import eventually
 
 BLOCK_BYTES = (64 << 10) - HEADER_BYTES
 
 
-def job(is_load, block_ids, job_id=1, block_bytes=BLOCK_BYTES):
+def job(is_load, block_ids, job_id=1, block_bytes=BLOCK_BYTES, name="a"):
     """Return a job for two pipeline stages, of which the second has no layer."""
-    keys = b"".join(chain("a", len(block_ids)))
+    keys = b"".join(chain(name, len(block_ids)))
     ranks = [RankLayout(({"a": LayerPart("", block_bytes)},)), RankLayout(({},), stage=1)]
     cut = ShardMap(CacheSpec((Group(Kind.FULL, 128),), 128), ranks).plan((1,))
     return Job(job_id, "r", is_load, (PageCopy(keys, b"", (list(block_ids),), cut),))
@@ -124,3 +125,25 @@ def test_a_short_load_overtakes_a_long_one_and_similar_loads_keep_their_order(po
     rank.worker.close()
     assert first_ended == [4]
     assert [failure for _, failure in rank.worker.take_ended()] == [None, None]
+
+
+def test_a_busy_tier_refuses_a_load_with_a_deadline_and_lets_a_transfer_queue(nodes, tmp_path):
+    nodes.serve(env=install(tmp_path), backend=f"unruly://{tmp_path}")
+    with closing(NodeTransferClient(nodes.settings())) as pool:
+        assert not any(Rank(pool).run(job(False, range(32), name=name)) for name in "ab")
+    nodes.settled()
+    nodes.restart()
+    nodes.settled()
+    (link := tmp_path / "link").write_text("0.4")
+    with (
+        closing(NodeTransferClient(nodes.settings())) as pool,
+        closing(NodeTransferClient(nodes.settings(transfer_timeout=0.9))) as impatient,
+    ):
+        first, transfer, load = Rank(pool), Rank(impatient), job(True, range(32), name="b")
+        first.worker.submit([job(True, range(32))], first.cache)
+        eventually(lambda: nodes.status()["backend"]["get_bytes_per_s"])
+        assert Rank(pool).run(load._replace(timeout_s=10)) is Reason.TIER_BUSY
+        transfer.worker.submit([load._replace(queue_s=60)], transfer.cache)
+        transfer.worker.wait_for_all(1.2)
+        link.unlink()
+        assert first.outcome() is transfer.outcome() is None
