@@ -335,7 +335,6 @@ class TierClient:
             "state": "up" if self.is_connected else "connecting" if self.accepts_calls else "down",
             "error": self.error,
             "pid": self._serving.process.pid if self._serving else None,
-            "lanes": self.lanes.num_gets,
             "unrecorded_invalidations": self.num_unrecorded,
             "retired_bytes": sum(child.retired_bytes for child in self._children),
             **{f"{op}_bytes_per_s": None if s == inf else round(s) for op, s in speeds.items()},
