@@ -14,7 +14,7 @@ from pathlib import Path
 ON_VLLM = ["hit", "remote_hit", "never_worse", "tiers", "copy", "scheduler", "long_queue"]
 ON_VLLM += ["node", "scale", "admin", "eviction", "hashing", "python_api"]
 ON_VLLM += ["prompt_cache", "hybrid_hit", "commands"]
-ON_VLLM += ["write_budget", "redis_hit", "lanes"]
+ON_VLLM += ["write_budget", "redis_hit", "lanes", "disk_writes"]
 ON_SGLANG = ["sglang_storage", "sglang_transfer"]
 NAMES = ON_SGLANG if find_spec("sglang") else ON_VLLM
 

@@ -28,9 +28,11 @@ class _DiskDriver(Driver):
         return disk.DiskBackend(self._folders[0], self._size_bytes)
 
     def lanes(self, num_lanes: int) -> Lanes:
-        """Return four gets and two puts for each folder. `num_lanes` is only for the backend."""
-        num_gets = min(4 * len(self._folders), _MAX_DISK_LANES)
-        return Lanes(num_gets=num_gets, num_puts=num_gets // 2)
+        """Return four gets and four puts for each folder, so that some lanes keep a drive busy
+        while others compute checksums. `num_lanes` is only for the backend.
+        """
+        count = min(4 * len(self._folders), _MAX_DISK_LANES)
+        return Lanes(num_gets=count, num_puts=count)
 
 
 def driver_of(tier: Tier, settings: Settings) -> Driver | None:

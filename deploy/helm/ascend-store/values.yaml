@@ -62,11 +62,11 @@ node:
         - {key: huawei.com/Ascend910, operator: Exists}
 
 disk:
-  # The size of the disk tier on each host. If it is empty, there is no disk tier.
+  # The size of the disk tier in each folder of hostPath. If it is empty, there is no disk tier.
   size: ""
-  # A folder on a local disk. The default is the top-level hostPath, which is usually on the
-  # kubelet's disk. Avoid that: the kubelet evicts Pods when its disk fills. A sidecar uses an
-  # emptyDir instead.
+  # A folder on a local disk, or a list with a folder on each of several drives. The default is the
+  # top-level hostPath, which is usually on the kubelet's disk. Avoid that: the kubelet evicts Pods
+  # when its disk fills. A sidecar uses an emptyDir instead.
   hostPath: ""
   # How much each node may write to its disk tier in a day: the drives' rating in drive writes per
   # day (3dwpd), a size (4T), or unlimited. Give a size if several nodes share a drive.

@@ -184,6 +184,8 @@ def test_two_hosts_share_through_the_charts_backend(cluster, kubelet, backend):
     stores = {"type": backend, "mooncake": {"owners": {"replicas": 1, "memory": "640Mi"}}}
     values = {"node": SMALL, "backend": stores, "disk": {"size": "64Mi"}, "engines": BARE}
     if backend == "redis":
+        values["node"] = SMALL | {"memory": "768Mi"}
+        values["disk"]["hostPath"] = ["/mnt/a", "/mnt/b"]
         cluster.create("Secret", "own", namespace, stringData={"password": f"\ufeff{PASSWORD}\r\n"})
         stores["password"] = {"secret": "own"}
     cluster.helm("install", namespace, "pool", values=values)

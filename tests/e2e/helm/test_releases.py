@@ -9,6 +9,7 @@ import re
 import pytest
 import yaml
 
+from ascend_store.settings import load_settings
 from tests.support.helm.cluster import CHART, IMAGE, wait
 from tests.support.helm.manifests import render, variables
 
@@ -273,6 +274,21 @@ def test_given_init_containers_follow_the_charts_own(cluster):
     assert "/var/tmp" not in json.dumps(spec)
 
 
+def test_each_disk_folder_is_claimed_mounted_and_given_to_the_node(cluster):
+    disk = {"size": "2Ti", "hostPath": ["/mnt/a", "/mnt/b, c"]}
+    spec = node_spec(cluster, {"disk": disk, "node": {"memory": "64Gi"}})
+    node, claim = node_of(spec), spec["initContainers"][0]
+    volumes = {each["name"]: each.get("hostPath", {}).get("path") for each in spec["volumes"]}
+
+    def host_paths(container):
+        return {each["mountPath"]: volumes[each["name"]] for each in container["volumeMounts"]}
+
+    folders = load_settings({}, {"ASCEND_STORE_DISK": variables(node)["ASCEND_STORE_DISK"]}).disk
+    assert [host_paths(node)[str(each.parent)] for each in folders] == disk["hostPath"]
+    assert [host_paths(claim)[each] for each in claim["args"][9::3]] == disk["hostPath"]
+    assert variables(node)["ASCEND_STORE_MEMORY"] == "59766MiB"
+
+
 def test_the_notes_warn_of_a_tier_on_the_kubelets_disk(cluster):
     def notes(values):
         return cluster.helm("install", "default", "pool", "--dry-run=client", values=values).stdout
@@ -298,6 +314,7 @@ def test_the_notes_warn_of_a_tier_on_the_kubelets_disk(cluster):
         ({"backend": {"type": "mooncake", "password": {"secret": "a"}}}, "only with Redis"),
         ({"backend": {"type": "redis", "lend": "1Gi"}}, "Mooncake and Memcache"),
         ({"disk": {"hostPath": "/mnt"}}, "needs disk.size"),
+        ({"disk": {"size": "1Gi", "hostPath": ["/mnt", "/mnt"]}}, "hostPath"),
         ({"metrics": {"rules": {"enabled": True}}}, "needs metrics.podMonitor"),
         ({"engines": {"a": {"pod": {"spec": {}}}}}, "containers"),
     ],

@@ -246,3 +246,11 @@ def test_the_sample_of_format_1_opens_and_a_newer_format_is_left_alone(nodes, fo
     assert torch.equal(loaded[0][0], stored[0][0])
     assert torch.equal(loaded[1][0][8:], stored[1][0][8:])
     assert newer.read_bytes() == bytes(2 * MiB)
+
+
+def test_an_embedded_node_takes_a_list_of_folders_and_finds_the_sample_in_one(nodes, folder):
+    shutil.copytree(SAMPLE / "v1", folder / "old/v1")
+    store, tokens, stored = sample_store(nodes, [folder / "new", str(folder / "old")])
+    with store:
+        assert store.load(tokens, stored) == 160
+        assert nodes.status()["disk"]["capacity_bytes"] == 2 * MiB

@@ -1,12 +1,25 @@
 {{/*
 Returns the size of the memory tier in MiB. From node.memory, it subtracts 512 MiB for the node's
-processes, 1/2048 of the disk's size for the disk's index, and backend.lend. Of the rest, it leaves
-5% for the memory tier's index and the kernel's page tables.
+processes, 1/2048 of the disk tier's size for its index, 64 MiB for the buffers of each disk folder
+after the first, and backend.lend. Of the rest, it leaves 5% for the memory tier's index and the
+kernel's page tables.
 */}}
 {{- define "ascend-store.poolMiB" -}}
-{{- $disk := div (include "ascend-store.bytes" .Values.disk.size) 2048 -}}
+{{- $count := include "ascend-store.disks" . | fromYamlArray | len | max 1 -}}
+{{- $index := div (mul $count (include "ascend-store.bytes" .Values.disk.size)) 2048 -}}
+{{- $disk := add $index (mul (sub $count 1) 67108864) -}}
 {{- $reserved := add 536870912 $disk (include "ascend-store.bytes" .Values.backend.lend) -}}
 {{ include "ascend-store.share" (list "node.memory" .Values.node.memory $reserved 95) }}
+{{- end }}
+
+{{/* Returns a list of the disk tier's folders: each one's hostPath, and a suffix for its names. */}}
+{{- define "ascend-store.disks" -}}
+{{- $paths := .Values.disk.hostPath | default .Values.hostPath -}}
+{{- if .Values.disk.size }}
+{{- range $i, $path := kindIs "slice" $paths | ternary $paths (list $paths) }}
+- {hostPath: {{ quote $path }}, suffix: "{{ if $i }}-{{ $i }}{{ end }}"}
+{{- end }}
+{{- end }}
 {{- end }}
 
 {{/* Returns the release's folder in a volume. Nodes and engines mount only its subfolders. */}}
@@ -26,8 +39,8 @@ ascend-store/{{ .Release.Namespace }}/{{ .Release.Name }}
 
 {{- define "ascend-store.nodeVolumes" -}}
 {{ include "ascend-store.volume" (list . "ascend-store" .Values.hostPath) }}
-{{- if .Values.disk.size }}
-{{ include "ascend-store.volume" (list . "ascend-store-disk" (.Values.disk.hostPath | default .Values.hostPath)) }}
+{{- range include "ascend-store.disks" . | fromYamlArray }}
+{{ include "ascend-store.volume" (list $ (print "ascend-store-disk" .suffix) .hostPath) }}
 {{- end }}
 - name: ascend-store-tmp
   emptyDir: {}
@@ -65,8 +78,12 @@ ascend-store/{{ .Release.Namespace }}/{{ .Release.Name }}
   valueFrom: {fieldRef: {fieldPath: {{ ternary "metadata.name" "spec.nodeName" $isSidecar }}}}
 - {name: ASCEND_STORE_DIR, value: /run/ascend-store}
 - {name: ASCEND_STORE_MEMORY, value: {{ include "ascend-store.poolMiB" . }}MiB}
+{{- $disks := list }}
+{{- range include "ascend-store.disks" . | fromYamlArray }}
+{{- $disks = append $disks (printf "/var/cache/ascend-store%s/private" .suffix) }}
+{{- end }}
 {{- with .Values.disk.size }}
-- {name: ASCEND_STORE_DISK, value: /var/cache/ascend-store/private}
+- {name: ASCEND_STORE_DISK, value: {{ eq (len $disks) 1 | ternary (first $disks) (toJson $disks) | quote }}}
 - {name: ASCEND_STORE_DISK_SIZE, value: {{ . }}}
 - {name: ASCEND_STORE_DISK_WRITE_BUDGET, value: {{ $.Values.disk.writeBudget | default "1dwpd" | quote }}}
 {{- end }}
@@ -108,8 +125,8 @@ ascend-store/{{ .Release.Namespace }}/{{ .Release.Name }}
   volumeMounts:
     - {name: ascend-store, mountPath: /run/ascend-store, subPath: {{ $folder }}/pool}
     - {name: ascend-store, mountPath: /var/lib/ascend-store, subPath: {{ $folder }}/rules}
-    {{- if .Values.disk.size }}
-    - {name: ascend-store-disk, mountPath: /var/cache/ascend-store, subPath: {{ $folder }}/disk}
+    {{- range include "ascend-store.disks" . | fromYamlArray }}
+    - {name: ascend-store-disk{{ .suffix }}, mountPath: /var/cache/ascend-store{{ .suffix }}, subPath: {{ $folder }}/disk}
     {{- end }}
     - {name: ascend-store-secrets, mountPath: /etc/ascend-store, readOnly: true}
     - {name: ascend-store-tmp, mountPath: /tmp}
@@ -159,12 +176,14 @@ the folder, because an engine may already have mounted it.
     - {{ int64 .Values.group | quote }}
     - {{ $folder }}
     {{- $folders := list "/mnt/host" "pool" "750" "/mnt/host" "rules" "700" }}
-    {{- if .Values.disk.size }}{{ $folders = concat $folders (list "/mnt/disk" "disk" "700") }}{{ end }}
+    {{- range include "ascend-store.disks" . | fromYamlArray }}
+    {{- $folders = concat $folders (list (print "/mnt/disk" .suffix) "disk" "700") }}
+    {{- end }}
     {{- toYaml $folders | nindent 4 }}
   volumeMounts:
     - {name: ascend-store, mountPath: /mnt/host}
-    {{- if .Values.disk.size }}
-    - {name: ascend-store-disk, mountPath: /mnt/disk}
+    {{- range include "ascend-store.disks" . | fromYamlArray }}
+    - {name: ascend-store-disk{{ .suffix }}, mountPath: /mnt/disk{{ .suffix }}}
     {{- end }}
   {{- $resources | nindent 2 }}
   securityContext: {{ toJson $context }}

@@ -231,7 +231,12 @@ def stop_the_scan_at(subfolder, monkeypatch):
     """Keep the scans from ending, by making one subfolder impossible to list."""
     monkeypatch.setattr(store, "_UPKEEP_S", 0.01)
     monkeypatch.setattr(page_folder, "_SHORT_SCAN_S", 0)
-    fail(monkeypatch, "scandir", errno.EIO, lambda path: str(path).endswith(f"/{subfolder}"))
+
+    def is_the_scan(path):  # `du` must still see the subfolder.
+        is_upkeep = threading.current_thread() is not threading.main_thread()
+        return is_upkeep and str(path).endswith(f"/{subfolder}")
+
+    fail(monkeypatch, "scandir", errno.EIO, is_the_scan)
 
 
 def keys_in(subfolder, count):
