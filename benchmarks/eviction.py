@@ -1,6 +1,7 @@
 """usage: python -m benchmarks.eviction TRACE [PART...]
 
-TRACE is in Mooncake's format. The parts are hits, node, hints, hybrid and hidden; by default all.
+TRACE is in Mooncake's format. The parts are hits, answers, node, hints, hybrid and hidden; by
+default all. The policy is given each answer when its request ends, as in `ascend-store simulate`.
 Without a trace, `python -m benchmarks eviction` measures the cost.
 """
 
@@ -12,15 +13,11 @@ from pathlib import Path
 
 from ascend_store.core.pages import KEY_BYTES, split_keys
 from ascend_store.features.capacity import trace_file
-from ascend_store.features.capacity.replay import (
-    Replay,
-    ReplayEngine,
-    ReplayRequest,
-    SimulatedNode,
-    replay,
-)
+from ascend_store.features.capacity.replay import Replay, ReplayEngine, SimulatedNode, replay
+from ascend_store.features.capacity.simulation import replay_request
 from ascend_store.features.eviction_policies import EVICTIONS
 from ascend_store.features.hints.shared_prefixes import SharedPrefixTable
+from ascend_store.protocol.answers import Answer
 from ascend_store.utils.allocator import GRAIN
 from benchmarks import textbook
 from benchmarks.measure import Row
@@ -53,6 +50,15 @@ def hits(requests):
                 f"{size} blocks: {name}", 100 * textbook.hit_ratio(cache(size), requests), "%"
             )
         yield from beside_lru(f"{size} blocks", requests, size)
+
+
+def answers(requests):
+    """Compare with engines that report no answers, and with requests that take no time."""
+    for size in SIZES[:3]:
+        without = percent([each._replace(answer=None) for each in requests], size, "learned")
+        yield Row(f"{size} blocks: without answers", without, "%")
+        at_once = percent([each._replace(duration_ms=0) for each in requests], size, "learned")
+        yield Row(f"{size} blocks: with answers at once", at_once, "%", at_least=without - 0.5)
 
 
 def node(requests, size=5000):
@@ -123,6 +129,7 @@ def costs(num_pages, requests):
 
 def run(_):
     requests = traffic.trace(traffic.conversations(gap=300, length=24), 4000)
+    requests = [each._replace(answer=Answer(300, "stop"), duration_ms=3000) for each in requests]
     num_blocks = sum(len(request.hash_ids) for request in requests)
     for num_pages in (10_000, 1_000_000):
         times = costs(num_pages, requests)
@@ -133,11 +140,11 @@ def run(_):
 
 
 def main():
-    parts = {part.__name__: part for part in (hits, node, hints, hybrid, hidden)}
+    parts = {part.__name__: part for part in (hits, answers, node, hints, hybrid, hidden)}
     if len(sys.argv) < 2 or set(sys.argv[2:]) - set(parts):
         sys.exit(__doc__)
     entries, missed = trace_file.read(sys.argv[1]), False
-    requests = [ReplayRequest(e.timestamp, e.input_length, e.hash_ids.tolist()) for e in entries]
+    requests = [replay_request(e)._replace(hash_ids=e.hash_ids.tolist()) for e in entries]
     for name in sys.argv[2:] or parts:
         for row in parts[name](requests):
             print(row, flush=True)

@@ -93,6 +93,8 @@ class Node:
                 self.sessions.describe(session, message)
             case wire.StatsReport():
                 self.sessions.report(session, message)
+                for request_id, answer in message.answers:
+                    self.memory.eviction.on_answer(request_id, answer)
             case wire.DirectRankStatus():
                 self.ranks.on_status(client, session.pid, send, message)
             case wire.ProxyReply():

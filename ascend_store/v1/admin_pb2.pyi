@@ -794,7 +794,7 @@ class TraceRequestsResponse(_message.Message):
     def __init__(self, stream_id: _Optional[str] = ..., sequence: _Optional[int] = ..., steps: _Optional[_Iterable[_Union[RequestStep, _Mapping]]] = ..., lost_steps: _Optional[int] = ..., has_more: bool = ...) -> None: ...
 
 class RequestStep(_message.Message):
-    __slots__ = ("request", "blocks", "arrive_time", "num_tokens", "block_tokens", "block_bytes", "checkpoint_bytes", "local_tokens")
+    __slots__ = ("request", "blocks", "arrive_time", "num_tokens", "block_tokens", "block_bytes", "checkpoint_bytes", "local_tokens", "finish_time", "output_tokens", "finish_reason")
     REQUEST_FIELD_NUMBER: _ClassVar[int]
     BLOCKS_FIELD_NUMBER: _ClassVar[int]
     ARRIVE_TIME_FIELD_NUMBER: _ClassVar[int]
@@ -803,6 +803,9 @@ class RequestStep(_message.Message):
     BLOCK_BYTES_FIELD_NUMBER: _ClassVar[int]
     CHECKPOINT_BYTES_FIELD_NUMBER: _ClassVar[int]
     LOCAL_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    FINISH_TIME_FIELD_NUMBER: _ClassVar[int]
+    OUTPUT_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    FINISH_REASON_FIELD_NUMBER: _ClassVar[int]
     request: int
     blocks: _containers.RepeatedScalarFieldContainer[int]
     arrive_time: _timestamp_pb2.Timestamp
@@ -811,7 +814,10 @@ class RequestStep(_message.Message):
     block_bytes: int
     checkpoint_bytes: int
     local_tokens: int
-    def __init__(self, request: _Optional[int] = ..., blocks: _Optional[_Iterable[int]] = ..., arrive_time: _Optional[_Union[_timestamp_pb2.Timestamp, _Mapping]] = ..., num_tokens: _Optional[int] = ..., block_tokens: _Optional[int] = ..., block_bytes: _Optional[int] = ..., checkpoint_bytes: _Optional[int] = ..., local_tokens: _Optional[int] = ...) -> None: ...
+    finish_time: _timestamp_pb2.Timestamp
+    output_tokens: int
+    finish_reason: str
+    def __init__(self, request: _Optional[int] = ..., blocks: _Optional[_Iterable[int]] = ..., arrive_time: _Optional[_Union[_timestamp_pb2.Timestamp, _Mapping]] = ..., num_tokens: _Optional[int] = ..., block_tokens: _Optional[int] = ..., block_bytes: _Optional[int] = ..., checkpoint_bytes: _Optional[int] = ..., local_tokens: _Optional[int] = ..., finish_time: _Optional[_Union[_timestamp_pb2.Timestamp, _Mapping]] = ..., output_tokens: _Optional[int] = ..., finish_reason: _Optional[str] = ...) -> None: ...
 
 class PinRequest(_message.Message):
     __slots__ = ("prompt", "ttl")

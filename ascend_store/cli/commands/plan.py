@@ -64,6 +64,15 @@ def simulate(
             help="Tokens per block, if the trace does not give them.",
         ),
     ] = 512,
+    ms_per_token: Annotated[
+        float,
+        typer.Option(
+            min=0,
+            metavar="MS",
+            help="The time per output token, if the trace does not say when its requests ended. "
+            "The learned policy is given an answer's length and finish reason only at that end.",
+        ),
+    ] = 10,
     plot: Annotated[
         str | None, option("FILE", "Also plot the result, to an .svg, .png or .pdf file.")
     ] = None,
@@ -81,6 +90,7 @@ def simulate(
         model_name=model,
         kv_bytes=kv_bytes,
         block_tokens=block_tokens,
+        ms_per_token=ms_per_token,
         plot_file=plot,
         as_json=as_json,
     )

@@ -1,6 +1,7 @@
 """Implements `ascend-store simulate`: replays a trace for each policy and size."""
 
 import json
+import math
 import os
 import re
 import sys
@@ -28,6 +29,7 @@ def run(
     model_name: str | None,
     kv_bytes: int,
     block_tokens: int,
+    ms_per_token: float,
     plot_file: str | None,
     as_json: bool,
 ) -> None:
@@ -42,14 +44,22 @@ def run(
         raise SettingsError(f"give 1 to {_MAX_SIZES} sizes, as --blocks 3000,5000 or --memory 1TiB")
     if kv_bytes != 2 and model_name is None:
         raise SettingsError("--kv-dtype needs --model")
+    if not math.isfinite(ms_per_token):
+        raise SettingsError(f"--ms-per-token is {ms_per_token}: expected a number, such as 10")
     if plot_file is not None:
         plot.check(Path(plot_file))
     sized = None if model_name is None else model_size.load(model_name, kv_bytes)
-    simulation = Simulation(trace_file.read(path, block_tokens), sized)
+    simulation = Simulation(trace_file.read(path, block_tokens), sized, ms_per_token)
     capacities, block_bytes = _capacities(simulation, counts, sizes), simulation.block_bytes
     if (count := simulation.num_recordings) > 1:
         warn(
             f"the trace has {count} recordings: they are replayed concurrently and share no blocks"
+        )
+
+    if "learned" in policies and 0 < simulation.num_answers < simulation.num_requests:
+        warn(
+            f"only {simulation.num_answers:,} of {simulation.num_requests:,} requests give their "
+            "answer's length, from which the learned policy predicts the next turn"
         )
 
     progress = _Progress(len(policies) * len(capacities) * simulation.num_requests)

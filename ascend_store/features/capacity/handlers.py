@@ -68,6 +68,9 @@ def _trace_requests(
             arrived_at, message.num_tokens, sizes = event.arrival
             message.arrive_time.FromMicroseconds(int(arrived_at * 1e6))
             message.block_tokens, message.block_bytes, message.checkpoint_bytes = sizes
+        if event.end:
+            ended_at, (message.output_tokens, message.finish_reason) = event.end
+            message.finish_time.FromMicroseconds(int(ended_at * 1e6))
         response.sequence += 1
         num_blocks += len(block_ids) + _STEP_OVERHEAD_BLOCKS
         if num_blocks >= _MAX_BLOCKS:

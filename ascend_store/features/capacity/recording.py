@@ -35,8 +35,8 @@ class Recording:
 
     def add(self, step: pb.RequestStep) -> None:
         """Add one of the node's events to the trace. A request's arrival starts a new trace line. A
-        later event adds the request's output blocks, or its hit in the engine's own cache, to that
-        line.
+        later event adds the request's output blocks, its hit in the engine's own cache, or its
+        answer to that line.
         """
         if step.HasField("arrive_time"):
             now_ms = step.arrive_time.ToMilliseconds()
@@ -62,7 +62,12 @@ class Recording:
             if step.blocks and step.blocks[0] not in self._ids:
                 line.output_ids += self._renumber(step.blocks)
                 end = (len(line.hash_ids) + len(line.output_ids)) * (line.block_tokens or 0)
-                line.output_length = end - line.input_length
+                if line.duration_ms is None:  # Otherwise the engine has given the exact length.
+                    line.output_length = end - line.input_length
+            if step.HasField("finish_time"):
+                ended_at = step.finish_time.ToMilliseconds() - (self._start_ms or 0)
+                line.duration_ms = max(0, ended_at - line.timestamp)
+                line.output_length, line.finish_reason = step.output_tokens, step.finish_reason
 
     def take(self, everything: bool = False) -> Iterator[TraceLine]:
         """Remove and yield, oldest first, the trace lines that are ready to be written to the file.

@@ -1,5 +1,9 @@
-"""Replays requests to a node as an engine would: a lookup, a load, and saves of what missed."""
+"""Replays requests to a node as an engine would: a lookup, a load, saves of what missed, and, when
+the request ends, a report of its answer.
+"""
 
+import heapq
+import itertools
 from collections import OrderedDict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -14,10 +18,13 @@ from ascend_store.node.eviction import MakeEviction
 from ascend_store.node.memory.index import Keys
 from ascend_store.node.memory.memory_tier import ClientLeases, MemoryTier
 from ascend_store.protocol import wire
+from ascend_store.protocol.answers import Answer
 from ascend_store.rules.model import Rules
 from ascend_store.utils.allocator import GRAIN
 
 _CHECKPOINT_SALT = np.array([0x6A09E667F3BCC908, 0xBB67AE8584CAA73B], np.uint64)
+_request_numbers = itertools.count()
+"""Numbers the requests of all replays, since several may share a node."""
 
 
 class ReplayRequest(NamedTuple):
@@ -40,6 +47,10 @@ class ReplayRequest(NamedTuple):
     """A number that is mixed into the request's keys. Requests with different values share no
     block, even if their block ids are equal, as ids from separate recordings may be.
     """
+    answer: Answer | None = None
+    """What the engine reports when the request ends, or None if it reports nothing."""
+    duration_ms: float = 0
+    """The time from the request's arrival to its end, before which the node lacks the answer."""
 
 
 class ReplayEngine(NamedTuple):
@@ -104,6 +115,9 @@ class ReplayTarget(Protocol):
         how many leading pages are stored afterwards.
         """
 
+    def report_answer(self, request_id: str, answer: Answer) -> None:
+        """Report the answer of the request that was looked up under this id."""
+
     def finish(self, keys: Keys) -> None:
         """Notify the node's eviction policy that the conversation whose pages have these keys has
         ended, and so will not hit them again.
@@ -135,6 +149,9 @@ class SimulatedNode:
         offsets = self.tier.write(self._leases, wire.WriteLeaseRequest(pages=pages, shards=[0]))
         self.tier.end(self._leases, 0, commit=True)
         return len(offsets)
+
+    def report_answer(self, request_id: str, answer: Answer) -> None:
+        self.tier.eviction.on_answer(request_id, answer)
 
     def finish(self, keys: Keys) -> None:
         self.tier.eviction.on_conversation_ended(keys)
@@ -185,9 +202,18 @@ class Replay:
         self.counts = ReplayCounts()
         self._node, self._engine = node, engine
         self._engine_cache: OrderedDict[int, None] = OrderedDict()
+        self._running: list[tuple[float, int, Answer]] = []
+        """A heap of the requests that have yet to end, as (time of the end, number, answer)."""
+
+    def end_requests(self, now_ms: float) -> None:
+        """Report the answers of the requests that have ended by this time of the trace."""
+        while self._running and self._running[0][0] <= now_ms:
+            _, number, answer = heapq.heappop(self._running)
+            self._node.report_answer(str(number), answer)
 
     def play(self, request: ReplayRequest) -> None:
         """Look up one request, load its hit, and save the rest of its prompt and its output."""
+        self.end_requests(request.timestamp)
         engine, keys = self._engine, page_keys(request, self._engine)
         num_local = max(self._engine_hit(keys), request.local_blocks * engine.pages_per_block)
         first_asked = 0 if engine.asks_for_all else num_local
@@ -202,7 +228,12 @@ class Replay:
             keys_per_page=1,
             checkpoints=checkpoints[first_asked:].tobytes(),
             has_prefix=engine.page_bytes > 0,
+            num_tokens=request.input_length,
         )
+        if request.answer is not None:
+            number, ends_at = next(_request_numbers), request.timestamp + request.duration_ms
+            heapq.heappush(self._running, (ends_at, number, request.answer))
+            lookup.request_id = str(number)
         found = self._node.lookup(lookup, request.timestamp / 1000)
         # Treat the pages that were not looked up as present, since the engine does not save them.
         has_page = b"\1" * first_asked + found.prefix if engine.page_bytes else b"\1" * len(keys)

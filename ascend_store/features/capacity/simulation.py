@@ -14,14 +14,22 @@ from ascend_store.utils.allocator import GRAIN, rounded
 
 OPTIMAL = "optimal"
 POLICIES = (*EVICTIONS, OPTIMAL)
+MS_PER_TOKEN = 10.0
+"""The time per output token that is assumed if a trace does not say when its requests ended."""
 
 
 class Simulation:
     """Holds one trace, prepared so that it can be replayed at many sizes."""
 
-    def __init__(self, entries: Sequence[TraceEntry], model: ModelSize | None = None) -> None:
+    def __init__(
+        self,
+        entries: Sequence[TraceEntry],
+        model: ModelSize | None = None,
+        ms_per_token: float = MS_PER_TOKEN,
+    ) -> None:
         """Convert a trace's entries into requests that can be replayed. If `model` is given, the
-        bytes per block and per checkpoint are taken from it, and not from the trace.
+        bytes per block and per checkpoint are taken from it, and not from the trace. A request
+        with no recorded duration takes `ms_per_token` for each token of its answer.
         """
         kinds = {entry.blocks for entry in entries}
         sized = {kind: model.blocks(kind.num_tokens) if model else kind for kind in kinds}
@@ -42,9 +50,11 @@ class Simulation:
             id_space = id_spaces.setdefault(
                 (entry.recording, entry.blocks.num_tokens), len(id_spaces)
             )
-            self._requests.append((_replay_request(entry, id_space), self._engines[entry.blocks]))
+            request = replay_request(entry, ms_per_token, id_space)
+            self._requests.append((request, self._engines[entry.blocks]))
         self.num_recordings = len({entry.recording for entry in entries})
         self.num_requests = len(entries)
+        self.num_answers = sum(entry.answer is not None for entry in entries)
         self._num_tokens = sum(map(_num_tokens_needed, entries))
 
     @property
@@ -100,6 +110,8 @@ class Simulation:
         node = SimulatedNode(capacity_bytes, EVICTIONS[policy])
         players = {engine: Replay(node, engine) for engine in self.engines}
         for request, engine in self._requests:
+            for player in players.values():
+                player.end_requests(request.timestamp)
             player = players[engine]
             before = player.counts.hit_blocks
             player.play(request)
@@ -129,7 +141,13 @@ def _num_tokens_needed(entry: TraceEntry) -> int:
     return num_tokens - entry.local_length // size * size
 
 
-def _replay_request(entry: TraceEntry, id_space: int) -> ReplayRequest:
+def replay_request(
+    entry: TraceEntry, ms_per_token: float = MS_PER_TOKEN, id_space: int = 0
+) -> ReplayRequest:
+    """Convert a trace's entry into a request that can be replayed."""
+    duration_ms = entry.duration_ms
+    if duration_ms is None:
+        duration_ms = ms_per_token * entry.answer.num_tokens if entry.answer else 0
     return ReplayRequest(
         entry.timestamp,
         entry.input_length,
@@ -137,4 +155,6 @@ def _replay_request(entry: TraceEntry, id_space: int) -> ReplayRequest:
         local_blocks=entry.local_length // entry.blocks.num_tokens,
         output_ids=entry.output_ids,
         id_space=id_space,
+        answer=entry.answer,
+        duration_ms=duration_ms,
     )

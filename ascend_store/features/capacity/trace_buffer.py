@@ -4,6 +4,7 @@ from collections import deque
 from typing import NamedTuple
 
 from ascend_store.features.capacity.hit_rate_estimator import PageSizes
+from ascend_store.protocol.answers import Answer
 
 _MAX_BYTES, _EVENT_OVERHEAD_BYTES = 32 << 20, 256
 _SUBSCRIPTION_S = 60.0
@@ -12,8 +13,9 @@ _SUBSCRIPTION_S = 60.0
 class TraceEvent(NamedTuple):
     """One event in a request's life, as `ascend-store record` receives it.
 
-    There are three kinds: the request's first lookup (its arrival), the engine's report that it has
-    scheduled the request (its admission), and a save of pages that the request has generated.
+    There are four kinds: the request's first lookup (its arrival), the engine's report that it has
+    scheduled the request (its admission), a save of pages that the request has generated, and the
+    engine's report of its answer (its end).
     """
 
     request_id: int
@@ -30,6 +32,8 @@ class TraceEvent(NamedTuple):
     """The Unix time of the request's first lookup, its prompt's length in tokens, and its model's
     page sizes. This is None in the request's later events.
     """
+    end: tuple[float, Answer] | None = None
+    """The Unix time at which the engine reported the request's answer, and that answer."""
 
 
 class TraceBuffer:

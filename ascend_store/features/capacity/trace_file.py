@@ -18,6 +18,7 @@ from numpy.typing import NDArray
 
 from ascend_store.core.errors import SettingsError
 from ascend_store.core.math import cdiv
+from ascend_store.protocol.answers import Answer, FinishReason
 from ascend_store.protocol.wire import MAX_KEYS
 
 BLOCK_TOKENS = 512
@@ -27,6 +28,16 @@ MAX_BLOCKS = 500_000_000
 _GZIP_MAGIC = b"\x1f\x8b"
 
 Count = Annotated[int, msgspec.Meta(ge=0, le=1 << 40)]
+Milliseconds = Annotated[float, msgspec.Meta(ge=0, le=1e19)]
+
+_FINISH_REASONS = {reason.value: reason for reason in FinishReason} | {
+    "function_call": FinishReason.TOOL_CALLS,
+    "tool_use": FinishReason.TOOL_CALLS,
+    "end_turn": FinishReason.STOP,
+    "stop_sequence": FinishReason.STOP,
+    "max_tokens": FinishReason.LENGTH,
+}
+"""The finish reasons by their names in OpenAI's API and in Anthropic's."""
 
 
 class TraceLine(msgspec.Struct, omit_defaults=True):
@@ -34,10 +45,13 @@ class TraceLine(msgspec.Struct, omit_defaults=True):
     trace format, and `ascend-store record` adds the others.
     """
 
-    timestamp: Annotated[float, msgspec.Meta(ge=0, le=1e19)]
+    timestamp: Milliseconds
     input_length: Count
     hash_ids: list[int]
     output_length: object = None
+    finish_reason: object = None
+    duration_ms: Milliseconds | None = None
+    """The time from the request's arrival to the end of its answer."""
     output_ids: list[int] = []
     """The ids of the full blocks that the request generated and the engine saved."""
     local_length: Count = 0
@@ -66,6 +80,8 @@ class TraceEntry(NamedTuple):
     hash_ids: NDArray[np.int64]
     output_ids: NDArray[np.int64]
     blocks: TraceBlocks
+    answer: Answer | None = None
+    duration_ms: float | None = None
     recording: int = 0
     """Which recording this request is from, counted from 0, if the file is several recordings
     concatenated. Each recording numbers its blocks from 0, so ids are comparable only within one.
@@ -170,7 +186,30 @@ def _parse_entry(text: str, block_tokens: int) -> TraceEntry:
         raise ValueError("local_length is more than input_length")
     blocks = TraceBlocks(size, line.block_bytes, line.checkpoint_bytes)
     ids = _id_array(line.hash_ids), _id_array(line.output_ids)
-    return TraceEntry(line.timestamp, line.input_length, line.local_length, *ids, blocks)
+    return TraceEntry(
+        line.timestamp,
+        line.input_length,
+        line.local_length,
+        *ids,
+        blocks=blocks,
+        answer=_answer_of(line),
+        duration_ms=line.duration_ms,
+    )
+
+
+def _answer_of(line: TraceLine) -> Answer | None:
+    """Return the answer that a line describes, or None if the line does not give its length.
+
+    Traces mark an unknown length in many ways, such as null, "" or -1, so none is an error.
+    """
+    is_recorded = line.block_bytes or line.checkpoint_bytes
+    if is_recorded and line.duration_ms is None:
+        return None  # The engine reported no answer, and `output_length` counts only whole blocks.
+    try:
+        num_tokens = msgspec.convert(line.output_length, Count, strict=False)
+    except msgspec.ValidationError:
+        return None
+    return Answer(num_tokens, _FINISH_REASONS.get(str(line.finish_reason).strip().lower(), ""))
 
 
 def _id_array(ids: list[int]) -> NDArray[np.int64]:

@@ -24,6 +24,7 @@ from ascend_store.node.memory.index import column
 from ascend_store.node.memory.memory_tier import MemoryTier
 from ascend_store.node.plugins import NodeObserver
 from ascend_store.protocol import wire
+from ascend_store.protocol.answers import Answer
 from ascend_store.protocol.request_stats import RequestStats
 
 _BATCH_LOOKUPS, _BATCH_BYTES = 256, 8 << 20
@@ -42,8 +43,8 @@ in smaller batches, because the hit-rate estimator's tables are still cold and t
 scores change fast.
 """
 _MAX_OPEN = 1 << 13
-"""The size limit of two tables: the requests that were looked up but that their engine has not yet
-admitted, and the requests that may still save generated pages.
+"""The size limit of three tables: the requests that were looked up but that their engine has not
+yet admitted, those that may still save generated pages, and those whose answer is awaited.
 """
 _HITS_RING_SIZE = 4 * _MAX_OPEN
 _MAX_LAYOUTS = 256
@@ -76,6 +77,10 @@ class WorkloadSampler(NodeObserver):
         """Finds the request that a save of generated pages continues. It maps the key of a
         request's last full page to (the request's serial number, its pages so far, their sizes,
         their eviction scores).
+        """
+        self._unanswered: dict[tuple[str, str], int] = {}
+        """The recorded requests whose answer has not been reported. It maps (engine, request id) to
+        the request's serial number.
         """
         self._accesses: list[PageAccess] = []
         self._admitted: list[tuple[int, int, int]] = []
@@ -114,12 +119,16 @@ class WorkloadSampler(NodeObserver):
                 self._process_batch()
 
     def on_report(self, engine: wire.EngineInfo | None, report: wire.StatsReport) -> None:
-        """Queue an engine's report of the requests that it has admitted."""
+        """Queue an engine's report of the requests that it has admitted, and of their answers."""
+        if engine and report.answers:
+            answers, now = report.answers, self._clock()
+            self._queue.append((WorkloadSampler._process_answers, engine, answers, now))
+            self._batch_bytes_left -= _REPORTED_REQUEST_COST * len(answers)
         if engine and (requests := report.requests):
             self._queue.append((WorkloadSampler._process_report, engine, requests))
             self._batch_bytes_left -= _REPORTED_REQUEST_COST * len(requests)
-            if self._batch_bytes_left <= 0:
-                self._process_batch()
+        if self._batch_bytes_left <= 0:
+            self._process_batch()
 
     def catch_up(self) -> None:
         """Process the queued lookups, saves and reports, so that the buffer `trace` has their
@@ -174,6 +183,7 @@ class WorkloadSampler(NodeObserver):
             scores = None
         self._add_access(number, PageAccess(keys, keys_per_page, 0, stop, sizes, scores))
         if self.trace.is_recording:
+            self._unanswered[engine.engine, lookup.request_id] = number
             self.trace.add(
                 TraceEvent(number, keys, keys_per_page, arrival=(now, lookup.num_tokens, sizes))
             )
@@ -206,6 +216,15 @@ class WorkloadSampler(NodeObserver):
                 self._admitted.append((number, num_tokens, num_local))
                 if num_local and self.trace.is_recording:
                     self.trace.add(TraceEvent(number, local_tokens=num_local))
+
+    def _process_answers(
+        self, engine: wire.EngineInfo, answers: list[tuple[str, Answer]], now: float
+    ) -> None:
+        """Add the answers that an engine reported at the time `now` to the trace."""
+        for request_id, answer in answers:
+            number = self._unanswered.pop((engine.engine, request_id), None)
+            if number is not None and self.trace.is_recording:
+                self.trace.add(TraceEvent(number, end=(now, answer)))
 
     def _measure_pages(self, info: NamespaceInfo) -> PageSizes:
         """Compute and cache the size of a namespace's pages and checkpoints."""
@@ -261,6 +280,7 @@ class WorkloadSampler(NodeObserver):
             self._tokens_asked += int((tokens - local).sum())
         _trim(self._waiting)
         _trim(self._chain_ends)
+        _trim(self._unanswered)
 
 
 def _trim(table: dict[Any, Any]) -> None:

@@ -13,7 +13,8 @@ unit of time in memory. Time is counted in lookups, so an *age* or a *gap* is a 
 
 2. A run is described by a few numbers, such as the turn's number and the gap since the last turn.
 3. A small hazard model turns those into a score for each age that the run can reach. The scores
-   are computed once, at the lookup. Ranking a page later is one read from a table.
+   are computed at the lookup, and again when the engine reports the answer's length and how it
+   ended. Ranking a page in between is one read from a table.
 4. The model trains online on the recent runs, whether or not their pages are still in memory.
 5. The policy counts what LRU would have hit, and blends its scores toward LRU's when it is behind.
 6. Only a leaf of the prefix tree is evicted, because a page cannot hit without its parent.
@@ -21,7 +22,9 @@ unit of time in memory. Time is counted in lookups, so an *age* or a *gap* is a 
     policy           `LearnedPolicy`, the entry point. It maps pages to runs, and runs to scores.
     access_history   Steps 1 and 4: forms the runs, records their reuse, and samples them to train.
     turn_features    Step 2.
-    predictor        Step 3: the model, the score, the loss and the update rule.
+    predictor        Step 3: the model and the score.
+    answer_model     Step 3: the correction for the answer.
+    hazard_fit       Step 4: the loss and the update rule of both models.
     lru_comparison   Step 5.
     leaf_evictor     Step 6: finds a tenant's lowest-scoring leaf.
 

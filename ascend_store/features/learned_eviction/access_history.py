@@ -8,6 +8,7 @@ Runs are numbered from 1, and within a request from the tail to the head. The la
 kept in ring buffers, at the slot `run & RING_MASK`. A `TagTable` maps each key to its latest run.
 """
 
+from collections.abc import Sequence
 from itertools import pairwise
 from math import log
 from typing import NamedTuple
@@ -15,10 +16,18 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ascend_store.features.learned_eviction.predictor import NO_BAND, ReusePredictor
+from ascend_store.features.learned_eviction.answer_model import (
+    NUM_ANSWER_FEATURES,
+    AnswerModel,
+    answer_features,
+    length_band,
+)
+from ascend_store.features.learned_eviction.hazard_fit import NO_BAND
+from ascend_store.features.learned_eviction.predictor import ReusePredictor, log_scores
 from ascend_store.features.learned_eviction.turn_features import NUM_FEATURES, Turn
 from ascend_store.node.memory.index import Keys, column
 from ascend_store.node.tag_table import TagTable
+from ascend_store.protocol.answers import Answer
 from ascend_store.protocol.eviction_scores import (
     AGE_BAND_EDGES,
     AGE_BAND_OF,
@@ -35,6 +44,7 @@ _NUM_TAGS = 1 << 21
 _RUN_BITS = 42
 _MAX_SPANS = 64
 _BATCH_SIZE = 256
+_HOLD_OUT_EVERY = 5
 _SUPERSEDED_PENALTY = log(8)
 _ENDED_PENALTY = 1e6
 _PERIODIC_REPEATS = 2
@@ -87,6 +97,14 @@ class AccessHistory:
         """For each run, the value of `now` when a later request reused its pages, or 0 if none
         has.
         """
+        self._answered_at: NDArray[np.int64] = column(NUM_RUNS, np.int64)
+        """For each run, the value of `now` when its request's answer ended, or 0 if no engine has
+        reported that.
+        """
+        self._answer_features = column(NUM_RUNS * NUM_ANSWER_FEATURES, np.float32).reshape(
+            NUM_RUNS, -1
+        )
+        self._length_bands: NDArray[np.uint8] = column(NUM_RUNS, np.uint8)
         self._size: NDArray[np.int32] = column(NUM_RUNS, np.int32)
         self._unclaimed: NDArray[np.int32] = column(NUM_RUNS, np.int32)
         """The number of each run's pages that no later request has moved to a newer run."""
@@ -97,6 +115,7 @@ class AccessHistory:
         """
         self._turns = [Turn()] * NUM_RUNS
         self._predictor = ReusePredictor(NUM_FEATURES)
+        self._answer_model = AnswerModel()
         self._random = np.random.default_rng(0)
 
     def find(self, keys: Keys) -> Runs:
@@ -134,6 +153,10 @@ class AccessHistory:
             and not self._reused_at.item(run & RING_MASK)
         )
 
+    def is_answered(self, run: int) -> bool:
+        """Return whether `record_answer` has given this run an answer."""
+        return bool(self._answered_at.item(run & RING_MASK))
+
     def began_with(self, run: int, key: Keys) -> bool:
         """Return whether `key` is the key of the first page in the request that created `run`."""
         return bool(self._end_keys.item(run & RING_MASK, 0) == key.item(0))
@@ -145,15 +168,21 @@ class AccessHistory:
         return bool(self._end_keys.item(run & RING_MASK, 1) == key.item(0))
 
     def record_request(
-        self, chain: Keys, known: list[ChainSpan], length: float, checkpoint_pages: float = 0
+        self,
+        chain: Keys,
+        known: list[ChainSpan],
+        length: float,
+        checkpoint_pages: float = 0,
+        num_tokens: int = 0,
     ) -> list[ChainSpan]:
         """Record a request whose pages have the keys `chain`. Split those pages into new runs,
         score the runs, and return them in the prompt's order. This advances `now`, and may train
         the predictor.
 
         `known` is the result of `known_spans`. `length` is the prompt's length in pages, which may
-        be fractional. If a hit needs a checkpoint, `checkpoint_pages` is the checkpoint's size in
-        pages. The caller must `assign` the new runs to the keys.
+        be fractional, and `num_tokens` its exact length if that is known. If a hit needs a
+        checkpoint, `checkpoint_pages` is the checkpoint's size in pages. The caller must `assign`
+        the new runs to the keys.
         """
         self.now += 1
         num_known = sum(num_pages for _, num_pages in known)
@@ -179,9 +208,11 @@ class AccessHistory:
                 num_pages += merged
             parts.append((num_pages, num_sharers, self._age(run)))
         shared = sum(num_pages for num_pages, num_sharers, _ in parts if num_sharers > 1)
-        turn = Turn(length, shared, length - num_known)
+        turn = Turn(length, shared, length - num_known, num_tokens=num_tokens)
         if is_next_turn:
-            turn = previous.next_turn(length + num_omitted, shared, num_known + num_omitted, gap)
+            turn = previous.next_turn(
+                length + num_omitted, shared, num_known + num_omitted, gap, num_tokens
+            )
         if num_known < len(chain):
             parts.append((len(chain) - num_known, 0, gap if is_next_turn else 0))
 
@@ -190,7 +221,7 @@ class AccessHistory:
         for num_pages, num_sharers, part_gap in reversed(parts):
             self.last_run += 1
             slot = self.last_run & RING_MASK
-            self.opened_at[slot], self._reused_at[slot] = self.now, 0
+            self.opened_at[slot], self._reused_at[slot], self._answered_at[slot] = self.now, 0, 0
             self._size[slot] = self._unclaimed[slot] = num_pages
             self._num_sharers[slot] = max(num_sharers, 1)
             self._end_keys[slot] = chain[0, 0], chain[-1, 0]
@@ -202,6 +233,23 @@ class AccessHistory:
         if self.now >= WARMUP_LOOKUPS and not self.now % min(16, 1 + self.now // 1024):
             self._learn()
         return runs[::-1]
+
+    def record_answer(self, runs: Sequence[int], answer: Answer, checkpoint_pages: float) -> None:
+        """Record the answer of the request for which `record_request` opened `runs`, and score them
+        again with that knowledge.
+
+        An answer says nothing about pages that other conversations share. It is ignored if the
+        conversation's next turn has come already, or if a hint has ended the conversation.
+        """
+        if min(runs) <= self.last_run - NUM_RUNS:
+            return
+        slots = [run & RING_MASK for run in reversed(runs)]
+        own = [slot for slot in slots if self._num_sharers.item(slot) == 1]
+        if not own or any(self._reused_at.item(slot) or not self._size.item(slot) for slot in own):
+            return
+        self._answered_at[own], self._length_bands[own] = self.now, length_band(answer)
+        self._answer_features[own] = answer_features(answer, self._age(runs[0]))
+        self._score_runs(slots, checkpoint_pages)
 
     def extend(self, run: int, keys: Keys) -> None:
         """Add a request's generated pages, which have these keys, to the size of the request's
@@ -228,8 +276,9 @@ class AccessHistory:
             return False
         slot, previous = run & RING_MASK, self._turns[parent_run & RING_MASK]
         gap, num_known = max(1, self._age(parent_run) - self._age(run)), int(previous.length)
+        own = self._turns[slot]
         turn = previous.next_turn(
-            num_known + self._turns[slot].length, previous.shared, num_known, gap
+            num_known + own.length, previous.shared, num_known, gap, own.num_tokens
         )
         self._claim(parent_run, self._size.item(parent_run & RING_MASK), is_next_turn=True)
         self._set_features(slot, turn, 1, gap)
@@ -287,9 +336,14 @@ class AccessHistory:
         checkpoint_pages), where `saved` counts the pages of prefill that a hit saves. No run scores
         lower than a run that follows it in the prompt, since that one cannot hit without it.
         """
-        scores = self._predictor.log_scores(
+        log_hazards = self._predictor.log_hazards(
             self._features.take(slots, 0), self._gaps.take(slots, 0)
         )
+        if self._answered_at.item(slots[0]):  # The runs of one request have the same answer.
+            log_hazards[self._answered_at.take(slots) > 0] += self._answer_model.corrections(
+                self._answer_features[slots[:1]], self._length_bands[slots[:1]]
+            )
+        scores = log_scores(log_hazards)
         for slot, score in zip(slots, scores, strict=True) if checkpoint_pages else ():
             turn, is_shared = self._turns[slot], self._num_sharers.item(slot) > 1
             saved = max(1, turn.shared if is_shared else turn.length - turn.shared)
@@ -317,6 +371,8 @@ class AccessHistory:
 
         Each run is labelled with whether it has been reused, and with its age at that reuse or, if
         there was none, its current age.
+
+        The runs whose answer is known also train the `AnswerModel`.
         """
         runs_back = self._random.random(4 * _BATCH_SIZE) ** 2 * min(self.last_run, NUM_RUNS)
         slots = (self.last_run - runs_back.astype(np.int64)) & RING_MASK
@@ -324,6 +380,17 @@ class AccessHistory:
         points = (np.arange(_BATCH_SIZE) + 0.5) * (cumulative_weight[-1] / _BATCH_SIZE)
         slots = slots[cumulative_weight.searchsorted(points)]
         reused_at = self._reused_at.take(slots)
-        ages = np.where(reused_at, reused_at, self.now) - self.opened_at.take(slots)
+        opened_at, answered_at = self.opened_at.take(slots), self._answered_at.take(slots)
+        ages = np.minimum(np.where(reused_at, reused_at, self.now) - opened_at, MAX_AGE)
         features, gaps = self._features.take(slots, 0), self._gaps.take(slots, 0)
-        self._predictor.learn(features, gaps, np.minimum(ages, MAX_AGE), reused_at > 0)
+        log_hazards = self._predictor.learn(features, gaps, ages, reused_at > 0)
+        if len(answered := answered_at.nonzero()[0]):
+            self._answer_model.learn(
+                log_hazards[answered],
+                self._answer_features[slots[answered]],
+                self._length_bands[slots[answered]],
+                answer_ages=np.minimum(answered_at - opened_at, MAX_AGE)[answered],
+                ages=ages[answered],
+                reused=reused_at[answered] > 0,
+                is_held_out=opened_at[answered] % _HOLD_OUT_EVERY == 0,
+            )

@@ -1,16 +1,20 @@
 """Compares the policy's hits with those that LRU would have had, and falls back to LRU if behind.
 
-Each lookup updates two decaying sums of pages, and from them the weight of the learned scores:
+Each lookup updates three decaying sums, and from them the weight of the learned scores:
 
     decay     = 1 - 1 / max(512, 4 * age of the oldest run that LRU would hold)
     requested = decay * requested + pages in the lookup
-    lead      = min(decay * lead + pages hit - pages that LRU would hit, 0.02 * requested)
+    gain      = pages hit - pages that LRU would hit
+    variance  = decay ** 2 * variance + gain ** 2
+    lead      = min(decay * lead + gain, 0.02 * requested + 3 * sqrt(variance))
     trust     = clip(1 + lead / (0.003 * requested), 0.001, 1)
 
 So trust is 1 while the policy is level or ahead, and falls to its minimum when the hit ratio is 0.3
 percentage points behind. A lookup counts against the policy only if the policy evicted or declined
 a page of its runs.
 """
+
+from math import sqrt
 
 import numpy as np
 from numpy.typing import NDArray
@@ -35,6 +39,11 @@ back to LRU entirely. A smaller deficit blends the two.
 _MAX_CREDIT = 0.02
 """The largest lead in hit ratio over LRU that the learned policy is credited with. The lead is
 capped so that past gains cannot hide that the policy has begun to hit less than LRU.
+"""
+_CREDIT_DEVIATIONS = 3
+"""The cap is raised by this many standard deviations of the lead. If the memory holds only a few
+dozen long prompts, the lead swings widely, and a short streak of bad luck would otherwise use up
+the credit of a policy that is far ahead.
 """
 _MIN_WINDOW_LOOKUPS = 512
 _WINDOW_HORIZONS = 4
@@ -66,7 +75,7 @@ class LruComparison:
         self._history = history
         self._size: NDArray[np.float64] = column(NUM_RUNS, np.float64)
         self._oldest, self._total_size = 1, 0.0
-        self._lead = self._requested = 0.0
+        self._lead = self._variance = self._requested = 0.0
         self._num_returns = 0
 
     @property
@@ -115,8 +124,10 @@ class LruComparison:
         horizon = history.now - history.opened_at.item(self._oldest & RING_MASK)
         decay = 1 - 1 / max(_MIN_WINDOW_LOOKUPS, _WINDOW_HORIZONS * horizon)
         self._requested = decay * self._requested + num_requested
-        self._lead = decay * self._lead + (lead if lead > 0 or has_lost_page else 0)
-        self._lead = min(self._lead, _MAX_CREDIT * self._requested)
+        gain = lead if lead > 0 or has_lost_page else 0
+        self._variance = decay**2 * self._variance + gain**2
+        max_lead = _MAX_CREDIT * self._requested + _CREDIT_DEVIATIONS * sqrt(self._variance)
+        self._lead = min(decay * self._lead + gain, max_lead)
         self._num_returns += bool(known)
         if self._num_returns >= WARMUP_LOOKUPS:  # Until prompts return, there is no evidence.
             self.trust = min(1, max(_MIN_TRUST, 1 + self._lead / (_TOLERANCE * self._requested)))

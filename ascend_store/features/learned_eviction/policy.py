@@ -8,6 +8,7 @@ Scores are logarithms of expected hits per lookup. The score of a page whose run
 The second term alone gives LRU's order. `LruComparison` sets `trust`.
 """
 
+from collections import OrderedDict
 from collections.abc import Iterator
 from typing import Any
 
@@ -33,6 +34,7 @@ from ascend_store.node.eviction.base import (
 )
 from ascend_store.node.memory.index import NONE, Keys, PageIndex, Rows, column, unpack
 from ascend_store.node.memory.shapes import salted
+from ascend_store.protocol.answers import Answer
 from ascend_store.protocol.eviction_scores import (
     AGE_BAND_EDGES,
     AGE_BAND_OF,
@@ -48,6 +50,7 @@ _AWAITED_S = 2.0
 """For this long after a lookup, the pages that it hit are evicted only as a last resort, since the
 engine is about to load them. An engine that has not loaded within 1 s repeats its lookup.
 """
+_MAX_UNANSWERED = 1 << 13
 _SAVE_DECAY = 31 / 32
 _DEFAULT_CHECKPOINT_PAGES = 16.0
 """The size of a checkpoint, in full-attention pages, that the policy assumes when it cannot compute
@@ -95,6 +98,10 @@ class LearnedPolicy(EvictionPolicy):
         self._latest_spans: tuple[tuple[int, ...], tuple[int, ...]] = (), ()
         """The runs into which the latest request's pages were split, in the prompt's order: a tuple
         of the runs' numbers, and a tuple of how many pages each run has.
+        """
+        self._unanswered: OrderedDict[str, tuple[tuple[int, ...], float]] = OrderedDict()
+        """Maps the id of each recent request whose answer has not been reported to its runs, and to
+        the size of its checkpoint in pages.
         """
         self._num_declined = 0
 
@@ -164,7 +171,13 @@ class LearnedPolicy(EvictionPolicy):
 
         # 2. Open new runs for the chain, and move the pages that are in memory to those runs.
         length = len(lookup.keys) / keys_per_page
-        runs = self._record_request(chain, known, length, checkpoint_pages, lookup.has_prefix)
+        runs = self._record_request(
+            chain, known, length, checkpoint_pages, lookup.has_prefix, lookup.num_tokens
+        )
+        if lookup.request_id:
+            self._unanswered[lookup.request_id] = self._latest_spans[0], checkpoint_pages
+            if len(self._unanswered) > _MAX_UNANSWERED:
+                self._unanswered.popitem(last=False)
         self.runs[lookup.page_rows] = runs
         self.runs[lookup.short_rows] = runs.item(max(num_known, 1) - 1)
         # The previous turn's final checkpoint stays in its old run: this turn saves a later one.
@@ -226,6 +239,12 @@ class LearnedPolicy(EvictionPolicy):
             )
         self._saving_runs = dict(zip(keys[:, 0].tolist(), runs.tolist(), strict=True))
 
+    def on_answer(self, request_id: str, answer: Answer) -> None:
+        if request_id in self._unanswered:
+            runs, checkpoint_pages = self._unanswered.pop(request_id)
+            self.history.record_answer(runs, answer, checkpoint_pages)
+            self.version += 1
+
     def on_read_expected(self, rows: Rows) -> None:
         self._awaited_until[rows] = self.clock() + _AWAITED_S
 
@@ -276,10 +295,13 @@ class LearnedPolicy(EvictionPolicy):
         eviction should spare it.
 
         The result is always False while the policy has fallen back to LRU, because LRU evicts a
-        page that was just looked up last anyway.
+        page that was just looked up last anyway. It is also False once the request has ended, as an
+        engine never loads the pages that its own cache has.
         """
         until: float = self._awaited_until.item(row)
-        return until > 0 and not self.lru_comparison.is_lru and until > self.clock()
+        if not until or self.lru_comparison.is_lru or until <= self.clock():
+            return False
+        return not self.history.is_answered(self.runs.item(row))
 
     def scores(self, runs: Runs) -> NDArray[np.float64]:
         """Return the current eviction score of each run of pages in `runs`. A run that is so old
@@ -311,13 +333,14 @@ class LearnedPolicy(EvictionPolicy):
         length: float,
         checkpoint_pages: float,
         has_pages: bool,
+        num_tokens: int = 0,
     ) -> Runs:
         """Record a request in the access history and in the simulated LRU cache. For each key of
         `chain`, return the number of the new run that its page has joined.
         """
         for run, num_pages in known if has_pages else ():
             self.lru_comparison.grow(run, -num_pages)
-        new = self.history.record_request(chain, known, length, checkpoint_pages)
+        new = self.history.record_request(chain, known, length, checkpoint_pages, num_tokens)
         for run, num_pages in reversed(new):
             self.lru_comparison.open(run, num_pages if has_pages else 0)
         numbers, counts = zip(*new, strict=True)

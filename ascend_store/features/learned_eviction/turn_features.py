@@ -28,6 +28,8 @@ class Turn(NamedTuple):
     """A moving average of log2 of the gaps between the conversation's turns. A gap is the number of
     lookups that the node answered from one turn to the next.
     """
+    num_tokens: int = 0
+    """The prompt's exact length, or 0 if the lookup did not give it."""
 
     def is_continued_by(self, num_known: int) -> bool:
         """Return whether a new request that repeats the first `num_known` pages of this turn is the
@@ -38,18 +40,30 @@ class Turn(NamedTuple):
         """
         return num_known > self.shared and 2 * num_known >= int(self.length) + self.shared
 
-    def next_turn(self, length: float, shared: int, num_known: int, gap: int) -> "Turn":
+    def next_turn(
+        self, length: float, shared: int, num_known: int, gap: int, num_tokens: int
+    ) -> "Turn":
         """Return the `Turn` for the conversation's next request, which arrives `gap` lookups after
         this one. Its prompt has `length` pages. Earlier requests have used the first `num_known` of
         them, and other conversations the first `shared`.
 
-        If the prompt is identical to this turn's, return this turn with `repeats` increased.
+        If the prompt has this turn's keys, return this turn with `repeats` increased, unless the
+        prompt has more tokens. It is then a new turn that is too short to have filled a block.
         """
-        if length == self.length and num_known == int(length):
+        has_same_keys = length == self.length and num_known == int(length)
+        if has_same_keys and num_tokens <= self.num_tokens:
             return self._replace(repeats=self.repeats + 1)
         mean_log_gap = self.mean_log_gap + (log2(gap) - self.mean_log_gap) / min(self.number + 1, 4)
-        dropped = max(0, int(self.length) - num_known)
-        return Turn(length, shared, length - num_known, dropped, self.number + 1, 0, mean_log_gap)
+        return Turn(
+            length=length,
+            shared=shared,
+            new=length - num_known,
+            dropped=max(0, int(self.length) - num_known),
+            number=self.number + 1,
+            repeats=self.repeats if has_same_keys else 0,
+            mean_log_gap=mean_log_gap,
+            num_tokens=num_tokens,
+        )
 
     def features(self, num_pages: int, num_sharers: int, gap: int) -> list[float]:
         """Return the reuse predictor's `NUM_FEATURES` inputs for one run of this turn's pages, each

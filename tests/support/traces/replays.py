@@ -23,6 +23,9 @@ class RealNode:
     def write(self, pages):
         return self._lease(wire.WriteLeaseRequest(pages=pages, shards=[0], wait_s=60))
 
+    def report_answer(self, request_id, answer):
+        self.connection.channel.send(wire.StatsReport(counts={}, answers=[(request_id, answer)]))
+
     def _lease(self, request):
         grant = self.connection.call(request)
         self.connection.channel.send(wire.EndLease(id=request.id, commit=True))

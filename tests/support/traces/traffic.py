@@ -5,6 +5,7 @@ import itertools
 import random
 
 from ascend_store.features.capacity.replay import ReplayRequest
+from ascend_store.protocol.answers import Answer
 
 BLOCK_TOKENS = 512
 _ids = itertools.count(1)
@@ -34,6 +35,28 @@ def conversations(seed=0, gap=60, length=8, go_on=(0.25, 0.8)):
         if chance.random() < go_on[is_later]:
             heapq.heappush(due, (now + gap * chance.lognormvariate(0, 0.7), ids))
         yield ids
+
+
+def agents(count, seed=0, num_agents=24):
+    """Return a trace of agents, whose answers show when their next turn will come.
+
+    A tool's result comes soon after the answer has ended. A human reads a final answer for long.
+    """
+    chance, requests = random.Random(seed), []
+    due = [(chance.uniform(0, 20_000), fresh(6)) for _ in range(num_agents)]
+    heapq.heapify(due)
+    while len(requests) < count:
+        now, ids = heapq.heappop(due)
+        reason = "stop" if chance.random() < 0.3 else "tool_calls"
+        answer = Answer(int(chance.lognormvariate(4, 1)), reason)
+        duration_ms = 10 * answer.num_tokens
+        requests.append(
+            ReplayRequest(now, len(ids) * BLOCK_TOKENS, ids, answer=answer, duration_ms=duration_ms)
+        )
+        pause_ms = (10_000 if reason == "stop" else 1000) * chance.lognormvariate(0, 0.4)
+        ids = ids + fresh(1) if len(ids) < 20 else fresh(6)
+        heapq.heappush(due, (now + duration_ms + pause_ms, ids))
+    return requests
 
 
 def documents(seed=0, count=300, length=8, skew=0.9):

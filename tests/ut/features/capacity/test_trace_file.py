@@ -9,7 +9,7 @@ import pytest
 from ascend_store.core.errors import SettingsError
 from ascend_store.features.capacity import trace_file
 from ascend_store.features.capacity.recording import Recording
-from ascend_store.features.capacity.simulation import Simulation
+from ascend_store.features.capacity.simulation import Simulation, replay_request
 from ascend_store.v1 import admin_pb2 as pb
 
 FIRST = {"timestamp": 0, "input_length": 1100, "output_length": 9, "hash_ids": [0, 1, 2]}
@@ -90,6 +90,31 @@ def test_an_empty_truncated_or_oversized_trace_is_refused(read, tmp_path, monkey
     monkeypatch.setattr(trace_file, "MAX_REQUESTS", 1)
     with pytest.raises(SettingsError, match="line 2: the limit is 1 requests"):
         read(CLEAN)
+
+
+@pytest.mark.parametrize(
+    ("fields", "answer"),
+    [
+        ({}, (9, "")),
+        ({"output_length": "9", "finish_reason": "tool_calls"}, (9, "tool_calls")),
+        ({"output_length": 9.0, "finish_reason": " Stop"}, (9, "stop")),
+        ({"finish_reason": "tool_use"}, (9, "tool_calls")),
+        ({"finish_reason": {"type": 3}}, (9, "")),
+        *(({"output_length": unknown}, None) for unknown in (None, "", -1, [])),
+        ({"block_bytes": 4096}, None),  # A recording of an engine that reports no answers.
+        ({"block_bytes": 4096, "duration_ms": 0, "finish_reason": "abort"}, (9, "abort")),
+    ],
+)
+def test_a_lines_answer_is_read_if_it_has_one(tmp_path, fields, answer):
+    (path := tmp_path / "trace").write_text(json.dumps(FIRST | fields))
+    assert trace_file.read(str(path))[0].answer == answer
+
+
+def test_a_request_lasts_as_recorded_or_else_in_proportion_to_its_answer(tmp_path):
+    lines = FIRST, SECOND | {"duration_ms": 7}
+    (path := tmp_path / "trace").write_text("\n".join(map(json.dumps, lines)))
+    requests = [replay_request(entry, ms_per_token=20) for entry in trace_file.read(str(path))]
+    assert [request.duration_ms for request in requests] == [180, 7]
 
 
 def recorded(folder, *prompts):

@@ -18,7 +18,7 @@ from ascend_store.features.capacity.replay import (
 )
 from ascend_store.features.learned_eviction import access_history, leaf_evictor, lru_comparison
 from ascend_store.features.learned_eviction.policy import LearnedPolicy
-from ascend_store.features.learned_eviction.predictor import ReusePredictor
+from ascend_store.features.learned_eviction.predictor import ReusePredictor, log_scores
 from ascend_store.features.miss_analysis.eviction_reasons import REASONS
 from ascend_store.node.eviction import HEAD
 from ascend_store.node.eviction.lru import LruPolicy
@@ -111,8 +111,7 @@ def test_the_learned_policy_recovers_soon_after_the_traffic_changes():
 
 
 def test_the_lru_comparison_bounds_the_harm_of_inverted_scores(monkeypatch):
-    log_scores = ReusePredictor.log_scores
-    monkeypatch.setattr(ReusePredictor, "log_scores", lambda *args: -log_scores(*args))
+    monkeypatch.setattr(access_history, "log_scores", lambda hazards: -log_scores(hazards))
     monkeypatch.setattr(ReusePredictor, "learn", lambda *_: None)
     requests = traffic.trace(traffic.recent(depth=15, length=4), 700)
     assert gain(requests, 80) > -1
