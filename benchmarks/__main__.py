@@ -15,6 +15,7 @@ ON_VLLM = ["hit", "remote_hit", "never_worse", "tiers", "copy", "scheduler", "lo
 ON_VLLM += ["node", "scale", "admin", "eviction", "hashing", "python_api"]
 ON_VLLM += ["prompt_cache", "hybrid_hit", "commands"]
 ON_VLLM += ["write_budget", "redis_hit", "lanes", "disk_writes"]
+ON_VLLM += ["admission"]
 ON_SGLANG = ["sglang_storage", "sglang_transfer"]
 NAMES = ON_SGLANG if find_spec("sglang") else ON_VLLM
 
