@@ -67,12 +67,16 @@ class Channel(Generic[T]):
 
         A file descriptor may go only with the first message, which always fits in the socket.
         """
+        self.queue(message)
+        self.flush(descriptor)
+
+    def queue(self, message: Message) -> None:
+        """Queue a message for the next `flush`, which sends all queued messages in one call."""
         start = len(self._unsent)
         self._unsent += bytes(_HEADER_BYTES)  # msgspec 0.18 cannot write beyond the end.
         _encoder.encode_into(message, self._unsent, start + _HEADER_BYTES)
         size = len(self._unsent) - start - _HEADER_BYTES
         self._unsent[start : start + _HEADER_BYTES] = size.to_bytes(_HEADER_BYTES, "little")
-        self.flush(descriptor)
 
     def flush(self, descriptor: int | None = None) -> bool:
         """Send as much of the backlog as the socket accepts. Return whether it accepted any."""

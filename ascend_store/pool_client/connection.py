@@ -15,6 +15,12 @@ _decoder: msgspec.msgpack.Decoder[wire.Reply] = msgspec.msgpack.Decoder(wire.Rep
 _MAX_REMOVED_BYTES = 16 << 20
 _OVERDUE_S = 0.01
 """A healthy node replies to a request, or sends `InProgress`, within this many seconds."""
+MAX_UNACKNOWLEDGED = 64
+"""The most paced requests that the node may have been sent and not yet have reacted to.
+
+The node reads a connection's messages in order. Without the limit, a burst of lookups would delay
+every later message, such as the check for invalidations that all queued requests wait for.
+"""
 _open: "weakref.WeakSet[Connection]" = weakref.WeakSet()
 
 
@@ -59,6 +65,9 @@ class Connection:
         """Maps the id of each request whose reply is expected within `_OVERDUE_S` to its send
         time.
         """
+        self._held: dict[int, wire.Request] = {}
+        """The paced requests that have not been sent yet, by id and oldest first."""
+        self._unacknowledged: set[int] = set()
         self._last_progress = 0.0
         _open.add(self)
         self.forget(self.send_request(wire.Hello(maps_memory=maps_memory)))
@@ -86,14 +95,28 @@ class Connection:
 
     def send_request(self, request: wire.Request) -> int:
         """Give the request a new id, send it, and return that id."""
+        request_id = self.queue_request(request)
+        self.channel.flush()
+        return request_id
+
+    def queue_request(self, request: wire.Request, is_paced: bool = False) -> int:
+        """Give the request a new id, queue it for the channel's next `flush`, and return that id.
+
+        If `is_paced`, it may be held until a later `pump`, and other messages may overtake it.
+        """
         now = self._clock()
         if not self._unanswered:
             self._last_progress = now
         request.id = self._unanswered.add(request, now)
+        if is_paced:
+            if self._held or len(self._unacknowledged) >= MAX_UNACKNOWLEDGED:
+                self._held[request.id] = request
+                return request.id
+            self._unacknowledged.add(request.id)
         oldest_sent_at = next(iter(self._imminent.values()), now)
         if now < oldest_sent_at + _OVERDUE_S:
             self._imminent[request.id] = now
-        self.channel.send(request)
+        self.channel.queue(request)
         return request.id
 
     def reply_to(self, request_id: int) -> wire.Reply | None:
@@ -104,6 +127,10 @@ class Connection:
         """
         if request_id not in self._answers:
             self.check()
+        return self._answers.get(request_id)
+
+    def received_reply(self, request_id: int) -> wire.Reply | None:
+        """Return the reply to a request if `pump` has received it, and otherwise None."""
         return self._answers.get(request_id)
 
     def awaits_reply(self, request_id: int) -> bool:
@@ -123,6 +150,8 @@ class Connection:
         """Stop tracking a request, and discard its reply, whether or not that has arrived."""
         self._answers.pop(request_id, None)
         self._unanswered.cancel(request_id)
+        if self._held.pop(request_id, None) is not None:
+            self._unanswered.pop(request_id)  # The node will never reply to it.
 
     def pump(self) -> None:
         """Send and receive all that the socket allows without blocking."""
@@ -135,6 +164,8 @@ class Connection:
                     self._on_reply(reply)
             except wire.ProtocolError as error:
                 self.refusal = f"the node sent {error}"
+        if self._held:
+            self._send_held()
         if progressed:
             self._last_progress = self._clock()
 
@@ -157,7 +188,15 @@ class Connection:
     def close(self) -> None:
         self.channel.close()
 
+    def _send_held(self) -> None:
+        while self._held and len(self._unacknowledged) < MAX_UNACKNOWLEDGED:
+            request = self._held.pop(next(iter(self._held)))
+            self._unacknowledged.add(request.id)
+            self.channel.queue(request)
+        self.channel.flush()
+
     def _on_reply(self, reply: wire.Reply) -> None:
+        self._unacknowledged.discard(reply.id)
         self._imminent.pop(reply.id, None)
         if isinstance(reply, wire.InProgress):
             return

@@ -3,8 +3,8 @@
 import logging
 import os
 import socket
-from collections.abc import Iterable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
 from ascend_store.core.errors import StoreError
@@ -69,6 +69,8 @@ class NodeLookupClient:
         self._connection: Connection | None = None
         self._description: wire.EngineInfo | None = None
         self._tickets: dict[int, _Ticket] = {}
+        self._batch: Connection | None = None
+        """Inside `batch`, the connection that has the queued lookups."""
         self._retry_at = 0.0
         self._outage = OutageLog(
             logger,
@@ -162,15 +164,38 @@ class NodeLookupClient:
         lookup.wait_s = NODE_SHARE_OF_TIMEOUT * self._settings.lookup_timeout
         if self._direct is not None:
             lookup.direct_engine, lookup.spans_nodes = self._engine, True
-        return self._send_request(lookup)
+        connection = self._batch or self._healthy_connection()
+        # The others are few, and concern the front of the engine's queue.
+        is_new_request = not (lookup.is_repeat or lookup.is_refresh)
+        ticket = connection.queue_request(lookup, is_paced=is_new_request)
+        self._tickets[ticket] = _Ticket(connection, is_lease=False)
+        if self._batch is None:
+            connection.channel.flush()
+        return ticket
+
+    @contextmanager
+    def batch(self) -> Iterator[None]:
+        with suppress(PoolError):  # Each lookup then fails by itself.
+            self._batch = self._healthy_connection()
+        try:
+            yield
+        finally:
+            if self._batch is not None:
+                self._batch.channel.flush()
+            self._batch = None
 
     def poll_lookup(self, ticket: int, wait_s: float) -> LookupResult | None:
-        result = self._poll(ticket, wait_s)
+        connection = self._tickets[ticket].connection
+        result = connection.received_reply(ticket)
+        if result is None:
+            # In a batch the socket has just been read, and `_poll` would flush the batch.
+            is_batched = connection is self._batch
+            result = connection.reply_to(ticket) if is_batched else self._poll(ticket, wait_s)
         if not isinstance(result, LookupResult):
             return None
         why = "it uses direct transfer" if self._direct else "its ranks use several nodes"
         self._outage.record(_NO_BACKEND + why if result.error is Reason.NO_BACKEND else "")
-        self._check_backend(connection := self._tickets[ticket].connection)
+        self._check_backend(connection)
         result.mode = connection.mode
         return result
 
@@ -181,13 +206,13 @@ class NodeLookupClient:
     def prefetch(self, pages: PageRun) -> None:
         if self._direct is None:
             with suppress(PoolError):
-                self.end_ticket(self._send_request(wire.ReadLeaseRequest(runs=[pages])))
+                self.end_ticket(self._request_lease(wire.ReadLeaseRequest(runs=[pages])))
 
     def reserve(self, runs: Sequence[PageRun], queue_s: float = 0.0) -> int:
         if self._direct is not None:
             return _NO_RESERVATION
         wait_s = self._settings.transfer_timeout
-        return self._send_request(
+        return self._request_lease(
             wire.ReadLeaseRequest(runs=list(runs), every_page=True, wait_s=wait_s, queue_s=queue_s)
         )
 
@@ -311,10 +336,10 @@ class NodeLookupClient:
         connection.channel.send(request)
         return True
 
-    def _send_request(self, request: wire.Request) -> int:
+    def _request_lease(self, request: wire.ReadLeaseRequest) -> int:
         connection = self._healthy_connection()
         ticket = connection.send_request(request)
-        self._tickets[ticket] = _Ticket(connection, isinstance(request, wire.ReadLeaseRequest))
+        self._tickets[ticket] = _Ticket(connection, is_lease=True)
         return ticket
 
     def _poll(self, ticket: int, wait_s: float) -> wire.Reply | None:

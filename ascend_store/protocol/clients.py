@@ -53,6 +53,11 @@ class LookupClient(Protocol):
         protocol's limit.
         """
 
+    def batch(self) -> AbstractContextManager[None]:
+        """Return a context whose lookups are sent together when it ends, which wakes the node only
+        once. Inside it, `poll_lookup` does not block.
+        """
+
     def poll_lookup(self, ticket: int, wait_s: float) -> LookupResult | None:
         """Return a lookup's result, or None if it has not come within `wait_s`."""
 

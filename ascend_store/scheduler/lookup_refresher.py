@@ -3,10 +3,11 @@
 from collections import OrderedDict
 from itertools import islice
 
+from ascend_store.protocol.clients import LookupClient
 from ascend_store.scheduler.pending_lookup import PendingLookup
 
-LOOKAHEAD = 32
-"""The number of requests at the front of the queue whose lookups are refreshed in any case."""
+LOOKAHEAD = 16
+"""The number of requests at the front of the queue whose lookups are always kept fresh."""
 
 
 class LookupRefresher:
@@ -17,10 +18,13 @@ class LookupRefresher:
     request's `PendingLookup.poll` refreshes the lookup itself.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, pool: LookupClient) -> None:
+        self._pool = pool
         self._queue: OrderedDict[str, PendingLookup] = OrderedDict()
         self._num_removed = 0
         """How many requests have left the queue since the last `step`."""
+        self._budget = 1
+        """The most lookups that the next batch may refresh."""
 
     def add(self, request_id: str, lookup: PendingLookup) -> None:
         """Follow a waiting request's lookup, until `remove` is called."""
@@ -34,11 +38,20 @@ class LookupRefresher:
     def step(self, now: float) -> None:
         """Send the refreshes that are due, without waiting for a reply. Call this in each step.
 
-        A step sends about twice as many as it has admitted requests. That keeps ahead of the
-        admissions, at a cost that does not depend on the queue's length.
+        Waking the node costs more than a lookup. So nothing is sent until a lookup near the front
+        is stale, and then twice as many requests are refreshed in one batch. The batch is limited
+        to about twice the number of admissions since the last one, so its cost does not depend on
+        the queue's length.
         """
-        budget, self._num_removed = 1 + 2 * self._num_removed, 0
-        for lookup in islice(self._queue.values(), max(LOOKAHEAD, budget)):
-            budget -= lookup.refresh(now)
-            if not budget:
-                break
+        num_near = max(LOOKAHEAD, 2 * self._num_removed)
+        self._budget += 2 * self._num_removed
+        self._num_removed = 0
+        lookups = self._queue.values()
+        if not any(lookup.is_stale(now) for lookup in islice(lookups, num_near)):
+            return
+        budget, self._budget = self._budget, 1
+        with self._pool.batch():
+            for lookup in islice(lookups, 2 * num_near):
+                budget -= lookup.refresh(now)
+                if not budget:
+                    break

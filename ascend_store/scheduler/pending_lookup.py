@@ -123,11 +123,15 @@ class PendingLookup:
             return False
         return self._pool.is_pending(self._ticket, self._waits_until - now)
 
+    def is_stale(self, now: float) -> bool:
+        """Return whether the lookup was last sent more than `FRESH_S` ago."""
+        return now > self.asked_at + FRESH_S
+
     def refresh(self, now: float) -> bool:
         """Send the lookup again if its result is older than `FRESH_S`, and return whether it was
         sent. This never blocks, and `poll` does not block for the reply either.
         """
-        if now <= self.asked_at + FRESH_S:
+        if not self.is_stale(now):
             return False
         self._receive(now)
         if self._ticket is not None or self._control.is_behind(self.chain.scope):
@@ -152,7 +156,7 @@ class PendingLookup:
         `OUTDATED_FAILURE_S` ago, the request waits for the new reply, as a new request would.
         """
         self._receive(now)
-        if self._ticket is None and now > self.asked_at + FRESH_S:
+        if self._ticket is None and self.is_stale(now):
             self._send(now)
             self._receive(now)
         if self._ticket is not None and self._may_await_retry and self._has_outdated_failure(now):

@@ -97,7 +97,7 @@ class StoreScheduler:
         self._plugins = list(plugins)
         self._page_trackers = [plugin for plugin in plugins if plugin.tracks_pages]
         self._requests: dict[str, RequestState] = {}
-        self._refresher = LookupRefresher()
+        self._refresher = LookupRefresher(pool)
         self._prefill_rate = PrefillRateEstimator()
         self._next_poll = clock() + _POLL_INTERVAL_S
         self._next_probe = -inf

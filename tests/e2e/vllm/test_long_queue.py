@@ -6,6 +6,7 @@ from collections import Counter
 import pytest
 
 from ascend_store.engines.vllm.scheduler import ConnectorScheduler
+from ascend_store.scheduler.lookup_refresher import LOOKAHEAD
 from ascend_store.scheduler.pending_lookup import FRESH_S, PendingLookup
 from tests.support.models import tokens
 from tests.support.nodes import eventually
@@ -46,15 +47,19 @@ def enqueue(engine):
         engine.add(tokens(64, seed))
 
 
+def answer_every_lookup(engine):
+    store, last = engine.scheduler.connector._scheduler.store, engine.scheduler.waiting[-1]
+    eventually(lambda: store.poll_node() or not store.awaits_lookup(last.request_id))
+
+
 def test_a_pass_costs_as_much_as_it_admits_however_old_and_long_the_queue(engine, node, calls):
     enqueue(engine)
-    node.status()  # The node has answered every lookup.
-    engine.run(until=lambda: len(engine.scheduler.running) > 0)
+    answer_every_lookup(engine)
     time.sleep(FRESH_S)
     for _ in range(20):
         calls.clear()
         engine.turn()
-        assert calls["match"] <= 5 and calls["_send"] <= 15
+        assert calls["match"] <= 5 and calls["_send"] <= 2 * LOOKAHEAD
 
 
 def test_a_pass_over_unanswered_lookups_polls_none_of_them(engine, node, calls):
@@ -68,12 +73,12 @@ def test_a_pass_over_unanswered_lookups_polls_none_of_them(engine, node, calls):
 
 
 def test_a_pass_that_holds_requests_back_refreshes_only_the_front(engine, node, calls):
-    with node.stalled():
-        enqueue(engine)
-    node.status()  # So many replies lie in the engine's socket that an epoch may be stuck behind.
+    enqueue(engine)
+    answer_every_lookup(engine)
     time.sleep(FRESH_S)
+    engine.scheduler.connector._scheduler._pool._connection.channel.may_have_been_full = True
     with node.stalled():
         calls.clear()
         engine.turn()
-        assert calls == {"match": NUM_QUEUED, "_send": 1}
+        assert (calls["match"], calls["poll"]) == (NUM_QUEUED, 0) and calls["_send"] <= 3
     eventually(lambda: engine.turn() or engine.scheduler.running)

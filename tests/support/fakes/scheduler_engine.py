@@ -4,6 +4,7 @@ import hashlib
 import itertools
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 
 from ascend_store import Group, Kind
 from ascend_store.core.jobs import ABSENT, JobOutcome
@@ -37,6 +38,7 @@ class FakeIndex:
             [],
             Notifications(),
         )
+        self.num_batches = 0
         self.silent = self.deaf = False
         self.failure: Reason | None = None
         self._tickets = itertools.count(1)
@@ -51,6 +53,10 @@ class FakeIndex:
             )
         )
         return ticket
+
+    def batch(self):
+        self.num_batches += 1
+        return nullcontext()
 
     def edit(self, presence):
         return presence

@@ -8,8 +8,9 @@ import pytest
 
 from ascend_store.core.lookup import LookupRequest
 from ascend_store.core.reasons import Reason
+from ascend_store.ipc.channel import Channel
 from ascend_store.pool_client import embedded_node, transfer_client
-from ascend_store.pool_client.connection import Connection
+from ascend_store.pool_client.connection import MAX_UNACKNOWLEDGED, Connection
 from ascend_store.pool_client.lookup_client import NodeLookupClient
 from ascend_store.pool_client.runtime import ClientRuntime
 from ascend_store.scheduler.pending_lookup import BRIEF_WAIT_S
@@ -29,6 +30,40 @@ def test_no_step_waits_for_a_lookup_behind_one_that_is_overdue(node, monkeypatch
         assert eventually(lambda: index.poll_lookup(behind, 0)).prefix == b"\0"
         # The client waits for lookups again.
         assert index.poll_lookup(index.start_lookup(question), 60).prefix == b"\0"
+
+
+def test_a_burst_of_lookups_is_paced_and_a_refresh_overtakes_it(node, monkeypatch):
+    def start(**fields):
+        lookup = LookupRequest(prefix=KEY, keys_per_page=1, checkpoints=b"", **fields)
+        return index.start_lookup(lookup)
+
+    sent, queue = [], Channel.queue
+    with closing(NodeLookupClient(node.settings(lookup_timeout=60))) as index:
+        index.attach()
+        with node.stalled():
+            monkeypatch.setattr(Channel, "queue", lambda c, m: sent.append(m.id) or queue(c, m))
+            *burst, abandoned = [start() for _ in range(500)]
+            refresh = start(is_refresh=True)
+            index.end_ticket(abandoned)
+            assert sent == [*burst[:MAX_UNACKNOWLEDGED], refresh]
+        eventually(lambda: index.poll_lookup(burst[-1], 0))
+        assert sent[MAX_UNACKNOWLEDGED + 1 :] == burst[MAX_UNACKNOWLEDGED:]
+        assert all(index.poll_lookup(ticket, 0) for ticket in burst)
+        assert not index._connection._unanswered, "the node would soon count as late"
+
+
+def test_a_batch_of_lookups_is_one_write_to_the_socket(node, monkeypatch):
+    writes, flush = [], Channel.flush
+    with closing(NodeLookupClient(node.settings(lookup_timeout=60))) as index:
+        index.attach()
+        monkeypatch.setattr(Channel, "flush", lambda *args: writes.append(flush(*args)))
+        with index.batch():
+            for _ in range(10):
+                lookup = LookupRequest(prefix=KEY, keys_per_page=1, checkpoints=b"")
+                ticket = index.start_lookup(lookup)
+                assert index.poll_lookup(ticket, 60) is None
+        assert sum(writes) == 1
+        eventually(lambda: index.poll_lookup(ticket, 0))
 
 
 def test_a_node_that_fails_to_start_is_retried_with_backoff(nodes, monkeypatch):

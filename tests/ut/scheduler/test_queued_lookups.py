@@ -116,6 +116,7 @@ def test_admission_from_a_long_queue_sends_no_lookup_after_the_first_step(per_st
         engine.store.take_jobs()
         engine.now += 0.01
     assert len(lookups) == 2 * len(queue)
+    assert engine.pool.num_batches < len(queue) / 10
     engine.assert_nothing_left()
 
 
