@@ -174,7 +174,7 @@ class NodeStatus(_message.Message):
     def __init__(self, node: _Optional[str] = ..., version: _Optional[str] = ..., pid: _Optional[int] = ..., embedded: bool = ..., uptime_s: _Optional[float] = ..., admin_address: _Optional[str] = ..., admin_tcp_address: _Optional[str] = ..., metrics_address: _Optional[str] = ..., draining: bool = ..., pages: _Optional[int] = ..., capacity_bytes: _Optional[int] = ..., used_bytes: _Optional[int] = ..., leased_bytes: _Optional[int] = ..., pinned_bytes: _Optional[int] = ..., resident_bytes: _Optional[int] = ..., disk: _Optional[_Union[TierStatus, _Mapping]] = ..., backend: _Optional[_Union[TierStatus, _Mapping]] = ..., fleet: _Optional[_Union[FleetStatus, _Mapping]] = ..., direct: _Optional[_Iterable[_Union[RankStatus, _Mapping]]] = ..., lent_bytes: _Optional[int] = ..., to_lend_bytes: _Optional[int] = ..., lend_error: _Optional[str] = ..., engines: _Optional[_Iterable[_Union[Engine, _Mapping]]] = ..., queues: _Optional[_Union[Queues, _Mapping]] = ..., recent: _Optional[_Union[Recent, _Mapping]] = ..., kinds: _Optional[_Mapping[str, int]] = ..., namespaces: _Optional[_Iterable[_Union[NamespaceUse, _Mapping]]] = ..., tenants: _Optional[_Iterable[_Union[TenantUse, _Mapping]]] = ..., counts: _Optional[_Mapping[str, int]] = ..., grace_s: _Optional[float] = ..., latencies: _Optional[_Mapping[str, Latencies]] = ..., promises: _Optional[int] = ..., state_dir: _Optional[str] = ..., faults: _Optional[_Iterable[str]] = ..., estimates: _Optional[_Union[Estimates, _Mapping]] = ...) -> None: ...
 
 class TierStatus(_message.Message):
-    __slots__ = ("name", "state", "error", "put_error", "pid", "backlog_bytes", "retired_bytes", "get_bytes_per_s", "put_bytes_per_s", "used_bytes", "capacity_bytes", "scanning", "unrecorded_invalidations")
+    __slots__ = ("name", "state", "error", "put_error", "pid", "backlog_bytes", "retired_bytes", "get_bytes_per_s", "put_bytes_per_s", "used_bytes", "capacity_bytes", "scanning", "unrecorded_invalidations", "folders")
     NAME_FIELD_NUMBER: _ClassVar[int]
     STATE_FIELD_NUMBER: _ClassVar[int]
     ERROR_FIELD_NUMBER: _ClassVar[int]
@@ -188,6 +188,7 @@ class TierStatus(_message.Message):
     CAPACITY_BYTES_FIELD_NUMBER: _ClassVar[int]
     SCANNING_FIELD_NUMBER: _ClassVar[int]
     UNRECORDED_INVALIDATIONS_FIELD_NUMBER: _ClassVar[int]
+    FOLDERS_FIELD_NUMBER: _ClassVar[int]
     name: str
     state: str
     error: str
@@ -201,7 +202,22 @@ class TierStatus(_message.Message):
     capacity_bytes: int
     scanning: int
     unrecorded_invalidations: int
-    def __init__(self, name: _Optional[str] = ..., state: _Optional[str] = ..., error: _Optional[str] = ..., put_error: _Optional[str] = ..., pid: _Optional[int] = ..., backlog_bytes: _Optional[int] = ..., retired_bytes: _Optional[int] = ..., get_bytes_per_s: _Optional[int] = ..., put_bytes_per_s: _Optional[int] = ..., used_bytes: _Optional[int] = ..., capacity_bytes: _Optional[int] = ..., scanning: _Optional[int] = ..., unrecorded_invalidations: _Optional[int] = ...) -> None: ...
+    folders: _containers.RepeatedCompositeFieldContainer[DiskFolder]
+    def __init__(self, name: _Optional[str] = ..., state: _Optional[str] = ..., error: _Optional[str] = ..., put_error: _Optional[str] = ..., pid: _Optional[int] = ..., backlog_bytes: _Optional[int] = ..., retired_bytes: _Optional[int] = ..., get_bytes_per_s: _Optional[int] = ..., put_bytes_per_s: _Optional[int] = ..., used_bytes: _Optional[int] = ..., capacity_bytes: _Optional[int] = ..., scanning: _Optional[int] = ..., unrecorded_invalidations: _Optional[int] = ..., folders: _Optional[_Iterable[_Union[DiskFolder, _Mapping]]] = ...) -> None: ...
+
+class DiskFolder(_message.Message):
+    __slots__ = ("path", "error", "used_bytes", "capacity_bytes", "is_scanning")
+    PATH_FIELD_NUMBER: _ClassVar[int]
+    ERROR_FIELD_NUMBER: _ClassVar[int]
+    USED_BYTES_FIELD_NUMBER: _ClassVar[int]
+    CAPACITY_BYTES_FIELD_NUMBER: _ClassVar[int]
+    IS_SCANNING_FIELD_NUMBER: _ClassVar[int]
+    path: str
+    error: str
+    used_bytes: int
+    capacity_bytes: int
+    is_scanning: bool
+    def __init__(self, path: _Optional[str] = ..., error: _Optional[str] = ..., used_bytes: _Optional[int] = ..., capacity_bytes: _Optional[int] = ..., is_scanning: bool = ...) -> None: ...
 
 class FleetStatus(_message.Message):
     __slots__ = ("name", "state", "error", "nodes")

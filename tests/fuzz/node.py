@@ -15,6 +15,7 @@ import numpy as np
 
 from ascend_store.admin.handlers.runner import HandlerRunner
 from ascend_store.admin.messages import HandlerCall as AdminCall
+from ascend_store.backend.driver import Lanes
 from ascend_store.core.pages import Tier
 from ascend_store.ipc.channel import Channel
 from ascend_store.ipc.shared_memory import SharedMapping
@@ -52,6 +53,7 @@ class Node(ExitStack):
         self.backend, self._children, self._answers = InMemory(), [], []
         self._scratch = ctypes.create_string_buffer(child_calls.SCRATCH_BYTES)
         driver = SimpleNamespace(label="a dict", notes=(), needs_device=False, can_lend=False)
+        driver.lanes = lambda _: Lanes()
         settings = Settings(eviction=eviction, max_keep=600, tier_timeout=600, node_name="node")
         plan = processes.NodeConfig(
             settings, {Tier.BACKEND: driver} if has_backend else {}, 1, "id"

@@ -175,11 +175,6 @@ class TierClient:
         return self._serving is not None and self._serving.connected_at is not None
 
     @property
-    def knows_its_keys(self) -> bool:
-        """Whether a page that the tier reports as missing really is missing."""
-        return self.is_connected
-
-    @property
     def is_busy(self) -> bool:
         """Whether a call to the tier is in flight, or the tier's child process is being
         replaced.

@@ -209,7 +209,7 @@ class WriteBack:
             queue := self._to_put or self._to_check
         ):
             self._complete(queue.popleft(), "shed")
-        if not tier_client.knows_its_keys:
+        if not tier_client.is_connected:
             return
         if self._to_check and not self._is_checking:
             pages, self._is_checking = _take(self._to_check, _CHECK_PAGES), True

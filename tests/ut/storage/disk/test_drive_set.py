@@ -12,10 +12,13 @@ import pytest
 
 from ascend_store.core.backend import Item, Result
 from ascend_store.core.errors import SettingsError, StoreError
+from ascend_store.core.pages import Tier
 from ascend_store.node.tiers import tier_client
+from ascend_store.settings import load_settings
 from ascend_store.storage.disk import DiskBackend, DriveSet, check_all, drive, drive_set
 from ascend_store.storage.disk.files import DiskFiles
 from ascend_store.storage.layout_directory import epoch_entries, epochs_key
+from ascend_store.storage.tier_config import driver_of
 from tests.support.disks import KiB, MiB, du, fail, get, put, scanned, shard_files, wait_until
 
 OK, MISSING, WRONG_SIZE, FULL, FAILED, *_ = Result
@@ -280,3 +283,10 @@ def test_a_list_in_one_string_is_one_folder_and_gets_a_warning(tmp_path, caplog)
     check_all([tmp_path / "a,/b"], 30)
     assert (tmp_path / "a,/b/v1").is_dir()
     assert "is taken as one folder" in caplog.text
+
+
+@pytest.mark.parametrize(("num_folders", "num_lanes"), [(1, 4), (3, 12), (24, 32)])
+def test_the_lanes_grow_with_the_folders(num_folders, num_lanes):
+    given = {"disk": [f"/mnt/{number}" for number in range(num_folders)], "disk_size": "1GiB"}
+    lanes = driver_of(Tier.DISK, load_settings(given, {})).lanes(1)
+    assert (lanes.num_gets, lanes.num_puts) == (num_lanes, num_lanes)
