@@ -3,7 +3,6 @@
 `connector.py` implements vLLM's connector interface, and passes each call to `scheduler.py` in the
 engine core, or to `worker.py` on each rank. They exchange `metadata.py` on vLLM's own channels.
 `blocks.py` reads vLLM's block tables, and `shared_loads.py` lets a burst of requests share a load.
-`spin_wait.py` keeps vLLM from spinning while it waits for one.
 
 - `identity/` decides the namespace, and follows changes of weights, LoRA adapters and media.
 - `kv_layout/` translates vLLM's cache groups and tensors into the pool's specs and shards.

@@ -10,10 +10,10 @@ from vllm.platforms import current_platform
 from ascend_store.core.errors import SettingsError
 from ascend_store.core.pages import Tier
 from ascend_store.engines.patching import caller
-from ascend_store.engines.vllm import config_checks, spin_wait
+from ascend_store.engines.vllm import config_checks
 from ascend_store.engines.vllm.ascend.model_runner import AscendHooks
 from ascend_store.engines.vllm.features.disagg import prefill_reply_without_pool
-from ascend_store.engines.vllm.hooks import engine_core
+from ascend_store.engines.vllm.hooks import engine_core, spin_wait
 from ascend_store.engines.vllm.hooks.idle import IdleHooks
 from ascend_store.engines.vllm.kv_layout.groups import (
     StoredGroups,

@@ -3,7 +3,7 @@
 import pytest
 from vllm.distributed.device_communicators.shm_broadcast import MessageQueue
 
-from ascend_store.engines.vllm import spin_wait
+from ascend_store.engines.vllm.hooks import spin_wait
 
 
 def test_a_reader_sleeps_only_from_the_second_idle_step_on(monkeypatch):
