@@ -13,7 +13,7 @@ from pathlib import Path
 
 ON_VLLM = ["hit", "remote_hit", "never_worse", "tiers", "copy", "scheduler", "long_queue"]
 ON_VLLM += ["node", "scale", "admin", "eviction", "hashing", "python_api"]
-ON_VLLM += ["prompt_cache", "hybrid_hit", "commands"]
+ON_VLLM += ["prompt_cache", "hybrid_hit", "commands", "short_hit"]
 ON_VLLM += ["write_budget", "redis_hit", "lanes", "disk_writes"]
 ON_VLLM += ["admission"]
 ON_SGLANG = ["sglang_storage", "sglang_transfer"]
