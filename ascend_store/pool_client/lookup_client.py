@@ -17,6 +17,7 @@ from ascend_store.ipc.peer_trust import UntrustedListenerError
 from ascend_store.pool_client.connection import Connection
 from ascend_store.pool_client.runtime import SYSTEM_RUNTIME, ClientRuntime
 from ascend_store.protocol import wire
+from ascend_store.protocol.answers import Answer
 from ascend_store.protocol.clients import Notifications
 from ascend_store.protocol.hints import HintMessage
 from ascend_store.protocol.request_stats import DroppedSave, RequestStats
@@ -239,13 +240,17 @@ class NodeLookupClient:
         counts: Mapping[str, int],
         requests: Iterable[RequestStats] = (),
         dropped_saves: Iterable[DroppedSave] = (),
+        answers: Iterable[tuple[str, Answer]] = (),
     ) -> bool:
         connection = self._connection
         if connection is None or connection.ended or connection.channel.backlog:
             return False
         connection.channel.send(
             wire.StatsReport(
-                counts=dict(counts), requests=[*requests], dropped_saves=[*dropped_saves]
+                counts=dict(counts),
+                requests=[*requests],
+                dropped_saves=[*dropped_saves],
+                answers=[*answers],
             )
         )
         return True

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from ascend_store.core.lookup import LookupRequest, LookupResult
 from ascend_store.core.pages import PageRun
 from ascend_store.core.reasons import Mode, Reason
+from ascend_store.protocol.answers import Answer
 from ascend_store.protocol.hints import HintMessage
 from ascend_store.protocol.request_stats import DroppedSave, RequestStats
 
@@ -87,6 +88,7 @@ class LookupClient(Protocol):
         counts: Mapping[str, int],
         requests: Iterable[RequestStats] = (),
         dropped_saves: Iterable[DroppedSave] = (),
+        answers: Iterable[tuple[str, Answer]] = (),
     ) -> bool:
         """Send stats for the node to add to this engine's totals. Return False if they could not be
         sent, in which case the caller should include them in its next report.

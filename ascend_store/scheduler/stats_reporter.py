@@ -1,10 +1,11 @@
-"""Gathers this engine's counters, request stats and dropped saves, and sends them to the node."""
+"""Gathers this engine's counters, request stats, answers and dropped saves for the node."""
 
 from collections import Counter, deque
 
 from ascend_store.core.lookup import MAX_REQUEST_CHARS
 from ascend_store.core.pages import KEY_BYTES
 from ascend_store.core.reasons import Reason
+from ascend_store.protocol.answers import Answer
 from ascend_store.protocol.clients import LookupClient
 from ascend_store.protocol.request_stats import DroppedSave, RequestStats
 
@@ -29,6 +30,7 @@ class StatsReporter:
         self._sent: Counter[str] = Counter()
         self._requests: deque[RequestStats] = deque(maxlen=MAX_BUFFERED_REQUESTS)
         self._dropped_saves: deque[DroppedSave] = deque(maxlen=MAX_BUFFERED_DROPS)
+        self._answers: deque[tuple[str, Answer]] = deque(maxlen=MAX_BUFFERED_REQUESTS)
         self._due = now + _INTERVAL_S
 
     def record_request(self, stats: RequestStats) -> None:
@@ -45,6 +47,10 @@ class StatsReporter:
             if 2 * len(self._requests) >= MAX_BUFFERED_REQUESTS:
                 self._due = 0.0
 
+    def record_answer(self, request_id: str, answer: Answer) -> None:
+        """Record the answer of a request that has finished."""
+        self._answers.append((request_id[:MAX_REQUEST_CHARS], answer))
+
     def record_dropped_save(self, reason: Reason, keys: bytes = b"") -> None:
         """Record that one save, of the pages with these keys, will not reach the pool."""
         self.counts[f"saves_dropped.{reason}"] += 1
@@ -57,13 +63,16 @@ class StatsReporter:
         return any(stats.request_id == name for stats in self._requests)
 
     def send(self, now: float, at_once: bool) -> None:
-        if (self.counts or self._requests) and (at_once or now > self._due):
+        if (self.counts or self._requests or self._answers) and (at_once or now > self._due):
             self._due = now + _INTERVAL_S
-            if self._pool.report_stats(self.counts, self._requests, self._dropped_saves):
+            if self._pool.report_stats(
+                self.counts, self._requests, self._dropped_saves, self._answers
+            ):
                 self._sent.update(self.counts)
                 self.counts.clear()
                 self._requests.clear()
                 self._dropped_saves.clear()
+                self._answers.clear()
 
     def totals(self) -> Counter[str]:
         """Return every counter's total since the start."""

@@ -10,7 +10,7 @@ from tokenizers import Tokenizer
 from tokenizers.models import WordLevel
 from transformers import AutoConfig, AutoModelForCausalLM
 
-IMAGE_TOKEN = 511
+IMAGE_TOKEN, TOOL_CALL_TOKEN = 511, 510
 _BASE = {
     "vocab_size": 512,
     "hidden_size": 128,
@@ -125,9 +125,11 @@ def build(name, seed=0, **changes):
 
 
 def _tokenizer():
-    words = {"<image>" if i == IMAGE_TOKEN else f"w{i}": i for i in range(512)}
+    names = {IMAGE_TOKEN: "<image>", TOOL_CALL_TOKEN: "</tool_call>"}
+    words = {names.get(i, f"w{i}"): i for i in range(512)}
     tokenizer = Tokenizer(WordLevel(words, "w0"))
     tokenizer.add_special_tokens(["<image>"])
+    tokenizer.add_tokens(["</tool_call>"])  # As in Qwen's tokenizer, it is added but not special.
     return transformers.TokenizersBackend(tokenizer_object=tokenizer)
 
 

@@ -7,11 +7,12 @@ SGLang schedules its own loads and saves, and calls the storage backend on its o
                          host_pools.HostPool (SGLang's host memory, as a `worker.KVCache`)
 
 SGLang gives a backend no information about weights, invalidations or requests. So `scheduler_hooks`
-applies the patches that `hooks` lists, and feeds three components:
+applies the patches that `hooks` lists, and feeds four components:
 
 - `identity` names the weights and builds the namespace.
 - `generations` stops new requests from reusing KV that SGLang cached before an invalidation.
 - `request_tracker` reports each request's hits and misses to the node.
+- `answer_reporter` reports each answer's length and finish reason to the node.
 
 `disagg` is the transfer backend. `launch` and `versions` check the installed SGLang against
 `hooks`. This module imports SGLang only on demand, so that an incompatible release gives an error

@@ -18,6 +18,7 @@ from ascend_store.core.reasons import Mode, PoolError, Reason
 from ascend_store.core.specs import CacheSpec
 from ascend_store.engines.sglang.host_pools import HostPool, Ranks
 from ascend_store.pool_client.lookup_client import NodeLookupClient
+from ascend_store.protocol.answers import Answer
 from ascend_store.protocol.clients import TransferClient
 from ascend_store.protocol.request_stats import RequestStats
 from ascend_store.scheduler.control_state import ControlState
@@ -212,6 +213,10 @@ class BlockingPoolClient:
     def report(self, stats: RequestStats) -> None:
         """Queue a request's hits and misses, to be sent to the node."""
         self._queue_report(partial(self._reports.record_request, stats))
+
+    def report_answer(self, request_id: str, answer: Answer) -> None:
+        """Queue a finished request's answer, to be sent to the node."""
+        self._queue_report(partial(self._reports.record_answer, request_id, answer))
 
     def invalidate(self, namespace: Namespace, pool: HostPool) -> None:
         """Invalidate the namespace by raising its epoch.

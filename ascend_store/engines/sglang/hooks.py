@@ -159,6 +159,15 @@ _REQUEST_TRACKING_PATCHES = (
         if_missing="The node does not know the parent of a save's first page.",
     ),
 )
+_ANSWER_PATCHES = (
+    Patch(
+        _SCHEDULER,
+        "process_batch_result",
+        signature="(batch, ...)",
+        why="To see a request finish, and report its answer's length and finish reason.",
+        if_missing="The node's eviction policy predicts reuse from the prompts alone.",
+    ),
+)
 _TRANSFER_REQUEST_PATCHES = (
     Patch(
         "srt.disaggregation.prefill:PrefillBootstrapQueue",
@@ -201,6 +210,7 @@ TRANSFER_BACKEND_MEMBER = Patch(
 PATCHES = (
     *_SCHEDULER_PATCHES,
     *_REQUEST_TRACKING_PATCHES,
+    *_ANSWER_PATCHES,
     *_TRANSFER_REQUEST_PATCHES,
     CHECK_SERVER_ARGS,
     GET_KV_CLASS,
@@ -427,6 +437,15 @@ REQUEST_TRACKING = OptionalAbility(
         (_REQUEST, "cache_salt cached_tokens_device cached_tokens_host cached_tokens_storage"),
     ),
 )
+ANSWERS = OptionalAbility(
+    "the pool's eviction does not learn from this server's answers",
+    (
+        *needs_of(_ANSWER_PATCHES),
+        (_SCHEDULER, "tokenizer"),
+        (_REQUEST, "finished_reason"),
+        ("srt.managers.req_types:BaseFinishReason", "to_json()"),
+    ),
+)
 STORAGE_METRICS = OptionalAbility(
     "SGLang's metrics lack the pool's page counts and bandwidth",
     (
@@ -440,5 +459,5 @@ TRANSFER_REQUESTS = OptionalAbility(
     "a transfer cannot check that both servers have the same prompt and invalidations",
     needs_of(_TRANSFER_REQUEST_PATCHES),
 )
-OPTIONAL_FOR_STORAGE = (LIVE_DIGESTS, MEDIA_DIGESTS, REQUEST_TRACKING, STORAGE_METRICS)
+OPTIONAL_FOR_STORAGE = (LIVE_DIGESTS, MEDIA_DIGESTS, REQUEST_TRACKING, ANSWERS, STORAGE_METRICS)
 OPTIONAL_FOR_TRANSFER = (LIVE_DIGESTS, TRANSFER_REQUESTS)

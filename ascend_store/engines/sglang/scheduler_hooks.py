@@ -10,6 +10,7 @@ from typing import Any
 
 from ascend_store.engines.patching import Call
 from ascend_store.engines.sglang import hooks
+from ascend_store.engines.sglang.answer_reporter import ReportAnswer, SglangAnswerReporter
 from ascend_store.engines.sglang.generations import Generations, NewGeneration
 from ascend_store.engines.sglang.hooks import patcher
 from ascend_store.engines.sglang.identity.weight_tracker import WeightTracker
@@ -38,9 +39,13 @@ class SchedulerHooks:
             patcher.wrap(scheduler, "Scheduler.init_startup_timing_summary", self._on_built)
         self._when_built(self._install)
 
-    def track_requests(self, tracker: RequestTracker, controller: Any) -> None:
-        """Report requests to `tracker` until `stop_tracking`. It replaces any earlier tracker."""
-        self._when_built(partial(self._start_tracking, tracker, controller))
+    def track_requests(
+        self, tracker: RequestTracker, controller: Any, report_answer: ReportAnswer | None
+    ) -> None:
+        """Report requests to `tracker`, and their answers to `report_answer`, until
+        `stop_tracking`. This replaces any earlier tracker.
+        """
+        self._when_built(partial(self._start_tracking, tracker, controller, report_answer))
 
     def stop_tracking(self, tracker: RequestTracker | None) -> None:
         """Stop reporting requests to `tracker`, by removing the patches that `track_requests`
@@ -83,7 +88,9 @@ class SchedulerHooks:
             )
         self.weights.start_hashing()  # To recognise these weights later, as after a sleep.
 
-    def _start_tracking(self, tracker: RequestTracker, controller: Any) -> None:
+    def _start_tracking(
+        self, tracker: RequestTracker, controller: Any, report_answer: ReportAnswer | None
+    ) -> None:
         scheduler, offloader = self._scheduler, self._scheduler.decode_offload_manager
         if offloader is not None and offloader.cache_controller is controller:
             return  # This controller only saves a decode server's output.
@@ -98,6 +105,11 @@ class SchedulerHooks:
             (controller, "HiCacheController._storage_hit_query", tracker.around_lookup),
             (controller, "HiCacheController._page_transfer", tracker.around_operation),
         ]
+        if report_answer is not None and hooks.ANSWERS.fits:
+            answers = SglangAnswerReporter(scheduler.tokenizer, report_answer)
+            self._tracker_patches.append(
+                (scheduler, "Scheduler.process_batch_result", answers.around_result)
+            )
         for target, symbol, around in self._tracker_patches:
             patcher.wrap(target, symbol, around)
 

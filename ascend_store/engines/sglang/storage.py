@@ -129,7 +129,8 @@ class AscendPoolStorage(HiCacheStorage):
             self.on_weights_changed(weight_tracker.WeightState(name, name))
             return
         self._describe(None)
-        self._hooks.track_requests(self._requests, self._controller)
+        report_answer = self._client.report_answer if self._is_leader else None
+        self._hooks.track_requests(self._requests, self._controller, report_answer)
         self._hooks.generations.spec = self._spec
         self._hooks.generations.sources.append(self._client)
         self._hooks.weights.add(self, self._settings.weights_id)

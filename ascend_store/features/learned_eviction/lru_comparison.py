@@ -7,11 +7,11 @@ Each lookup updates three decaying sums, and from them the weight of the learned
     gain      = pages hit - pages that LRU would hit
     variance  = decay ** 2 * variance + gain ** 2
     lead      = min(decay * lead + gain, 0.02 * requested + 3 * sqrt(variance))
-    trust     = clip(1 + lead / (0.003 * requested), 0.001, 1)
+    trust     = clip(1 + (lead + sqrt(variance)) / (0.003 * requested), 0.001, 1)
 
-So trust is 1 while the policy is level or ahead, and falls to its minimum when the hit ratio is 0.3
-percentage points behind. A lookup counts against the policy only if the policy evicted or declined
-a page of its runs.
+So trust is 1 while the policy is ahead, or behind by no more than the noise of one standard
+deviation. It falls to its minimum when the hit ratio is a further 0.3 percentage points behind. A
+lookup counts against the policy only if the policy evicted or declined a page of its runs.
 """
 
 from math import sqrt
@@ -126,11 +126,13 @@ class LruComparison:
         self._requested = decay * self._requested + num_requested
         gain = lead if lead > 0 or has_lost_page else 0
         self._variance = decay**2 * self._variance + gain**2
-        max_lead = _MAX_CREDIT * self._requested + _CREDIT_DEVIATIONS * sqrt(self._variance)
+        noise = sqrt(self._variance)
+        max_lead = _MAX_CREDIT * self._requested + _CREDIT_DEVIATIONS * noise
         self._lead = min(decay * self._lead + gain, max_lead)
         self._num_returns += bool(known)
         if self._num_returns >= WARMUP_LOOKUPS:  # Until prompts return, there is no evidence.
-            self.trust = min(1, max(_MIN_TRUST, 1 + self._lead / (_TOLERANCE * self._requested)))
+            deficit = -(self._lead + noise) / (_TOLERANCE * self._requested)
+            self.trust = min(1, max(_MIN_TRUST, 1 - deficit))
 
     def _lru_hits(self, known: list[ChainSpan]) -> float:
         """Return how many pages of a prompt the simulated LRU cache would hit. `known` lists the

@@ -57,6 +57,7 @@ def open_site(folder, model_folder, executor, roles, **settings):
     """Yield a `Site`, for a fixture."""
     options = PRODUCTION | EXECUTORS[executor] | {"served_model_name": "tiny"}
     options |= {"num_gpu_blocks_override": CACHE_TOKENS // BLOCK + 1, "max_model_len": 1024}
+    options["skip_tokenizer_init"] = False
     logs = [folder / f"engine{i}.log" for i in range(2)]
     with Nodes(folder / "pool") as node:
         node.serve()

@@ -17,7 +17,7 @@ import zmq
 from ascend_store.v1 import admin_pb2 as pb
 from tests.support import admin
 from tests.support.cli import Cli
-from tests.support.models import tokens
+from tests.support.models import TOOL_CALL_TOKEN, tokens
 from tests.support.nodes import Nodes, eventually
 from tests.support.serving import spare_port
 from tests.support.sglang import other_releases
@@ -94,6 +94,19 @@ class TestDense:
             expected = fill(rig.two, prompt, **fields)
             settled(rig.nodes)
             hit(rig.one, prompt, expected, 96, **fields)
+
+    def test_a_recording_has_each_answers_length_and_finish_reason(self, rig, tmp_path):
+        def ending_with(token):
+            return {"stop_token_ids": [token], "logit_bias": {str(token): 100}, "temperature": 0}
+
+        with Cli(rig.nodes.dir).recording(file := tmp_path / "trace.jsonl"):
+            rig.two.generate(tokens(100, "a call"), sampling_params=ending_with(TOOL_CALL_TOKEN))
+            rig.two.generate(tokens(100, "a stop"), sampling_params=ending_with(7))
+            rig.two.generate(tokens(100, "a limit"), max_tokens=3)
+            rig.two.generate(tokens(100, "time for the last report"))
+        lines = list(map(json.loads, file.read_text().splitlines()))[:-1]
+        answers = [(line["output_length"], line["finish_reason"]) for line in lines]
+        assert answers == [(1, "tool_calls"), (1, "stop"), (3, "length")]
 
     def test_status_and_explain_report_both_servers(self, rig):
         prompt, cli = tokens(300, seed=3), Cli(rig.nodes.dir)

@@ -89,7 +89,9 @@ class FakeIndex:
         del self.answers[ticket]
         self.tier.end(self.client_leases, ticket)
 
-    def report_stats(self, counts: Mapping[str, int], request_stats=(), dropped_saves=()) -> bool:
+    def report_stats(
+        self, counts: Mapping[str, int], request_stats=(), dropped_saves=(), answers=()
+    ) -> bool:
         if not self.deaf:
             self.counts.update(counts)
             self.request_stats += request_stats

@@ -11,6 +11,7 @@ import pytest
 from ascend_store.core.pages import Tier
 from ascend_store.core.reasons import Reason
 from ascend_store.features.capacity import workload_sampler
+from ascend_store.features.learned_eviction import policy
 from ascend_store.features.miss_analysis import request_log
 from ascend_store.pool_client import node_control
 from ascend_store.pool_client.connection import Connection
@@ -123,6 +124,7 @@ def num_entries(root):
 def test_no_table_of_a_node_grows_with_keys_and_ids_that_never_repeat(monkeypatch, eviction):
     monkeypatch.setattr(request_log, "MAX_REQUESTS", 20)
     monkeypatch.setattr(workload_sampler, "_MAX_OPEN", 20)
+    monkeypatch.setattr(policy, "_MAX_UNANSWERED", 20)
     with Node(eviction=eviction) as node:
         client, sizes = node.connect(), []
         client.send(model.describe())

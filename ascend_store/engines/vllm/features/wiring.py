@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from ascend_store.core.pages import Tier
 from ascend_store.core.shard_map import ShardMap
+from ascend_store.engines.vllm.features.answers import VllmAnswerReporter
 from ascend_store.engines.vllm.features.disagg import DisaggRequests
 from ascend_store.engines.vllm.features.hints import read_hint
 from ascend_store.engines.vllm.kv_layout.groups import StoredGroups
@@ -42,6 +43,7 @@ class EnabledFeatures:
         self.plugins: list[SchedulerPlugin] = [hint_plugin]
         self._hint_parser = hint_plugin.parser
         self._hints: dict[str, Hint | None] = {}
+        self._answers = VllmAnswerReporter(scheduler, stats) if has(Ability.ANSWERS) else None
         self._disagg = None
         if settings.handover:
             transfers = DisaggScheduler(pool, settings.handover_timeout, time.monotonic)
@@ -75,7 +77,9 @@ class EnabledFeatures:
             self._disagg.step()
 
     def on_finish(self, request: "Request") -> Params | None:
-        self._hints.pop(request.request_id, None)
+        hint = self._hints.pop(request.request_id, None)
+        if self._answers is not None and (hint is None or hint.stores):
+            self._answers.report(request)
         return self._disagg.finish(request) if self._disagg else None
 
     def idle_seconds(self) -> float:

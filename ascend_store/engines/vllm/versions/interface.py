@@ -19,6 +19,7 @@ class Ability(Enum):
     """An optional part of the connector. Each value is the warning for when it is turned off."""
 
     ADAPTERS = "requests with a LoRA adapter bypass the pool"
+    ANSWERS = "the pool's eviction does not learn from this engine's answers"
     HASHES_FROM_TOKENS = "the admin API cannot compute this engine's block hashes from tokens"
     HEADS_ACROSS_TP_SIZES = "attention pages are shared only between engines of one TP size"
     HIT_SOURCES = "vLLM's counts by source do not name the pool's tiers"
@@ -200,6 +201,7 @@ OPTIONAL: dict[Ability, Needs] = {
         (_LORA, "lora_name lora_int_id lora_path load_inplace is_3d_lora_weight"),
         ("vllm.config:LoRAConfig", "lora_dtype target_modules enable_tower_connector_lora"),
     ),
+    Ability.ANSWERS: ((_SCHEDULER, "structured_output_manager"), (_REQUEST, "output_token_ids")),
     Ability.HASHES_FROM_TOKENS: (
         (_CORE, "request_block_hasher"),
         (_REQUEST, "__init__(request_id, prompt_token_ids, sampling_params, pooling_params)"),
@@ -244,6 +246,7 @@ OPTIONAL: dict[Ability, Needs] = {
 
 OPTIONAL_SINCE_0_35: dict[Ability, Needs] = {
     Ability.ADAPTERS: (("vllm.config:LoRAConfig", "enable_embedding_modules"),),
+    Ability.ANSWERS: (),
     Ability.HASHES_FROM_TOKENS: (),
     Ability.HEADS_ACROSS_TP_SIZES: ((f"{CACHE}:AttentionSpec", "head_size_v kv_head_major_slots"),),
     Ability.HIT_SOURCES: (
@@ -267,6 +270,7 @@ MAMBA_STATES: Needs = (
 
 OPTIONAL_IN_0_23: dict[Ability, Needs] = {
     Ability.ADAPTERS: (),
+    Ability.ANSWERS: (),
     Ability.HASHES_FROM_TOKENS: (),
     Ability.HEADS_ACROSS_TP_SIZES: (),
     Ability.KV_EVENTS: ((_CACHE_UTILS, "generate_block_hash_extra_keys(request, ...)"),),

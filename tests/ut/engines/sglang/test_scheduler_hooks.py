@@ -30,9 +30,11 @@ def num_wrappers(target):
 def scheduler(monkeypatch):
     monkeypatch.setattr(WeightTracker, "start_hashing", lambda self: None)
     monkeypatch.setattr(hooks, "REQUEST_TRACKING", SimpleNamespace(fits=True))
+    monkeypatch.setattr(hooks, "ANSWERS", SimpleNamespace(fits=True))
     return fake(
         "Scheduler",
         is_initializing=True,
+        tokenizer=None,
         scheduler_startup_begin=0.0,
         request_receiver=SimpleNamespace(),
         tree_cache=fake("BasePrefixCache"),
@@ -51,10 +53,15 @@ def test_each_listed_method_is_wrapped_once_however_often_a_backend_attaches(sch
     expected = [
         {name: 1 for name, member in vars(each).items() if callable(member)} for each in targets
     ]
+
+    def track():
+        tracker = RequestTracker(None, print)
+        scheduler_hooks.attach(scheduler).track_requests(tracker, controller, print)
+
     for _ in range(2):
-        scheduler_hooks.attach(scheduler).track_requests(RequestTracker(None, print), controller)
+        track()
     finish_building(scheduler)
-    scheduler_hooks.attach(scheduler).track_requests(RequestTracker(None, print), controller)
+    track()
     assert [num_wrappers(each) for each in targets] == expected
 
 
@@ -63,7 +70,7 @@ def test_a_detached_backend_leaves_no_wrapper_of_its_own(scheduler):
     attached = scheduler_hooks.attach(scheduler)
     finish_building(scheduler)
     before = num_wrappers(scheduler)
-    attached.track_requests(tracker, controller)
+    attached.track_requests(tracker, controller, print)
     attached.stop_tracking(RequestTracker(None, print))
     assert num_wrappers(controller)
     attached.stop_tracking(tracker)
