@@ -40,6 +40,7 @@ class Reason(StrEnum):
     CANCELLED = "cancelled"
     COPY_FAILED = "copy_failed"
     SAVE_SHED = "save_shed"
+    WRITE_BUDGET = "write_budget"
     SHARD_MISSING = "shard_missing"
     OVER_QUOTA = "over_quota"
     OTHER_NAMESPACE = "other_namespace"
@@ -93,6 +94,12 @@ PAGES_ABSENT = {
     Reason.SAVE_SHED: Advice(
         "An earlier request computed these tokens, but their save was dropped.",
         "Give the node more memory with `--memory`, or a faster `--disk` or `--backend`.",
+    ),
+    Reason.WRITE_BUDGET: Advice(
+        "The pages were evicted from memory. They were not on disk, because the disk's daily write "
+        "budget was spent on pages that were more likely to be reused.",
+        "Raise `--disk-write-budget` if the drives are rated for more, add drives, or raise "
+        "`--memory`.",
     ),
     Reason.SHARD_MISSING: Advice(
         "The shards of some ranks were stored, but another rank's shard was missing.",

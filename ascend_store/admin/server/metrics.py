@@ -222,6 +222,28 @@ METRICS = {
         labels=("tier",),
         count_name="pages_failed",
     ),
+    "pages_withheld": MetricSpec(
+        "counter",
+        "Pages that were not written to the disk when they arrived, to stay within its write "
+        "budget. A later hit may still get them written.",
+        count_name="pages_withheld.disk",
+    ),
+    "drive_writes_per_day": MetricSpec(
+        "gauge",
+        "Bytes written to the disk tier in the last 24 hours, over the capacity of its drives.",
+    ),
+    "rated_drive_writes_per_day": MetricSpec(
+        "gauge",
+        "The drive writes per day that `disk_write_budget` states, or else 1.",
+    ),
+    "write_budget_bytes": MetricSpec(
+        "gauge",
+        "Bytes that the node may write to the disk tier each day. It is absent without a limit.",
+    ),
+    "write_budget_left_bytes": MetricSpec(
+        "gauge",
+        "What is left of the write budget. Below half of it, the node starts to withhold pages.",
+    ),
     "pages_corrupt": MetricSpec(
         "counter",
         "Pages that failed their checksum.",
@@ -334,6 +356,7 @@ def families(node: pb.NodeStatus, num_near_misses: int) -> Iterator[Metric]:
         tenants = (([each.tenant], getattr(each, name)) for each in node.tenants)
         yield _family(f"tenant_{name}", tenants)
     yield from _tiers(node)
+    yield from _disk_wear(node.disk_wear)
     yield from _estimates(node.estimates)
     if node.HasField("fleet"):
         yield _unlabelled("fleet_up", node.fleet.state == "up")
@@ -392,6 +415,18 @@ def _tiers(node: pb.NodeStatus) -> Iterator[Metric]:
         for call, speed in (("get", tier.get_bytes_per_s), ("put", tier.put_bytes_per_s))
     ]
     yield _family("speed_bytes_per_second", speeds)
+
+
+def _disk_wear(wear: pb.DiskWear) -> Iterator[Metric]:
+    """Yield the metrics of the disk's wear. They have no series without a disk, or a budget."""
+    has_disk, has_budget = wear.rated_dwpd > 0, wear.budget_bytes > 0
+    for name, value, is_known in (
+        ("drive_writes_per_day", wear.dwpd, has_disk),
+        ("rated_drive_writes_per_day", wear.rated_dwpd, has_disk),
+        ("write_budget_bytes", wear.budget_bytes, has_budget),
+        ("write_budget_left_bytes", wear.budget_left_bytes, has_budget),
+    ):
+        yield _family(name, [([], value)] if is_known else [])
 
 
 def _latencies(node: pb.NodeStatus) -> Metric:

@@ -45,6 +45,7 @@ _PAGE_LOSS_REASONS = {
     Reason.SHARD_MISSING,
     Reason.SAVE_SHED,
     Reason.DECLINED,
+    Reason.WRITE_BUDGET,
 }
 """The reasons for a page's loss that a miss reports directly. Any other reason that is recorded for
 a page is why its save was dropped, and is reported as the detail of a `SAVE_SHED` miss.

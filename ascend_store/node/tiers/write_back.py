@@ -243,7 +243,7 @@ class WriteBack:
         tier = self.tier_client.tier
         for pages in self._memory.pages(rows[is_new & self.is_withheld[rows]]):
             self.counts[f"pages_withheld.{tier}"] += pages.num_pages
-            self._memory.observers.on_write_back_ended(tier, pages, Reason.SAVE_SHED)
+            self._memory.observers.on_write_back_ended(tier, pages, Reason.WRITE_BUDGET)
 
     def _enqueue_puts(self, rows: Rows) -> None:
         self._enqueue(self._to_put, self._memory.pages(rows))

@@ -38,6 +38,10 @@ def hits(before, after, asked=60000):
     return {'tokens_hit_total tier="memory"': values, "tokens_asked_total": f"0+{asked}x110"}
 
 
+def wear(values, rated=1):
+    return {"drive_writes_per_day": values, "rated_drive_writes_per_day": f"{rated}x1500"}
+
+
 def dropped(reason, values):
     return {f'saves_dropped_total reason="{reason}"': values}
 
@@ -91,6 +95,11 @@ CASES = {
         "a third": Case(20, NODE | {"tier": "disk"}, writes(shed=11, refused=11, failed=11)),
         "all": Case(20, NODE | {"tier": "disk"}, writes(refused=100)),
         "a few": Case(20, None, writes(shed=5)),
+    },
+    "DiskWearsOut": {
+        "without a budget": Case(1450, NODE, wear("20x1500")),
+        "drives that are rated for it": Case(1450, None, wear("3x1500", rated=3)),
+        "a new node's first day": Case(1450, None, wear("1+0.0007x1440 1x60")),
     },
     "HitsFell": {
         "to a third": Case(95, POOL, hits(0.6, 0.2)),

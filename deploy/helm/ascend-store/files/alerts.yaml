@@ -122,6 +122,20 @@ groups:
             the tier {{ $labels.tier }}.
           runbook: docs/guides/operations/alerts.md#ascendstorewritesshed
 
+      # The metric covers 24 hours, and a budget can save up only one day's writes. So a node that
+      # keeps to its rating cannot stay above 1.5 times that for a whole day.
+      - alert: AscendStoreDiskWearsOut
+        expr: |
+          max by (job, namespace, instance) (ascend_store_drive_writes_per_day{job="ascend-store"})
+          > 1.5 * max by (job, namespace, instance) (ascend_store_rated_drive_writes_per_day{job="ascend-store"})
+        for: 1d
+        labels: {severity: warning}
+        annotations:
+          summary: >-
+            The disk tier of {{ $labels.instance }} makes {{ $value | printf "%.1f" }} drive writes
+            per day, which is more than its drives are rated for.
+          runbook: docs/guides/operations/alerts.md#ascendstorediskwearsout
+
       # Fires if the hit rate is under half of its 6-hour baseline, the baseline is above 10%, and
       # engines look up more than 100 tokens a second.
       - alert: AscendStoreHitsFell

@@ -103,7 +103,7 @@ def test_a_withheld_page_misses_with_its_own_reason_until_it_is_written():
     node, keys = RationedNode(num_left=0), chain("a", 3)
     node.save(keys)
     node.memory.evict(node.memory.present(run(keys)))
-    assert node.reasons(keys) == {Reason.SAVE_SHED}
+    assert node.reasons(keys) == {Reason.WRITE_BUDGET}
     node.settle(DAY_S)
     node.save(keys)
     node.memory.evict(node.memory.present(run(keys)))
