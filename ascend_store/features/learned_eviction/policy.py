@@ -294,12 +294,12 @@ class LearnedPolicy(EvictionPolicy):
         """Return whether a recent lookup hit this page and its engine has yet to load it, so that
         eviction should spare it.
 
-        The result is always False while the policy has fallen back to LRU, because LRU evicts a
-        page that was just looked up last anyway. It is also False once the request has ended, as an
+        This also applies while the policy has fallen back to LRU, because the refresh of a queued
+        request's lookup changes no score. The result is False once the request has ended, as an
         engine never loads the pages that its own cache has.
         """
         until: float = self._awaited_until.item(row)
-        if not until or self.lru_comparison.is_lru or until <= self.clock():
+        if not until or until <= self.clock():
             return False
         return not self.history.is_answered(self.runs.item(row))
 

@@ -48,7 +48,7 @@ def test_a_preempted_request_does_not_fork_from_itself():
     assert forks.num_shared(unpack(b"".join(next_turn))) == 0
 
 
-@pytest.mark.parametrize("eviction", ["lru"])
+@pytest.mark.parametrize("eviction", ["lru", "learned"])
 @pytest.mark.parametrize("refreshes", [True, False])
 def test_refreshes_keep_the_pages_of_a_queued_request(eviction, refreshes):
     node = Node(num_pages=32, tiers=(), eviction=eviction)
