@@ -196,7 +196,8 @@ class PageFolder:
         """Reserve the space to `write` these shards of one page. Return None if there is none.
 
         This evicts pages as needed, but none of the `spared` pages, which take `spared_bytes`.
-        Unless `may_grow`, it deletes at least as much as it reserves.
+        Unless `may_grow`, it deletes at least as much as it reserves, and waits for no other write.
+        That is for the retry of a write, whose thread the other writes may be queued for.
         """
         need_bytes = sum(self.files.cost(item.size_bytes) for item in items)
         need_bytes += self.files.cost_of_names(len(items))
@@ -218,7 +219,7 @@ class PageFolder:
         limit_bytes = partial(self._limit_bytes, max_growth_bytes)
         if spared_bytes + need_bytes > limit_bytes():
             return None
-        if self._make_room(limit_bytes, reservation, spared):
+        if self._make_room(limit_bytes, reservation, spared, may_wait=may_grow):
             return reservation
         self._release(reservation)
         return None
@@ -313,10 +314,14 @@ class PageFolder:
         return min(self._capacity_bytes, self._found_bytes + max_growth_bytes)
 
     def _make_room(
-        self, limit_bytes: Callable[[], int], reservation: Reservation, spared: Set[str]
+        self,
+        limit_bytes: Callable[[], int],
+        reservation: Reservation,
+        spared: Set[str],
+        may_wait: bool = True,
     ) -> bool:
         """Evict pages until the reservation fits under the limit, and fill it. Return whether that
-        succeeded.
+        succeeded. With `may_wait`, the pages that other threads are writing can be evicted too.
         """
         num_stuck = 0
         while not self.is_closing and num_stuck < _MAX_STUCK:
@@ -328,7 +333,7 @@ class PageFolder:
                 if keys := self.index.coldest({*spared, *self._evicting, *self._scanned_records}):
                     self._evicting.add(page_of(keys[0]))
                 elif not reservation.held_bytes:
-                    if not self._reserved_bytes and not self._evicting:
+                    if not self._evicting and not (may_wait and self._reserved_bytes):
                         return False
                     self.index_lock.wait()  # Another thread is about to add or to free a page.
                     continue

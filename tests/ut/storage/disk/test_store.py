@@ -20,6 +20,7 @@ from ascend_store.core.backend import RECORD_LAYOUT, Result
 from ascend_store.core.errors import SettingsError, StoreError
 from ascend_store.storage.disk import DiskBackend, check, index, page_folder, store
 from ascend_store.storage.disk.files import DiskFiles, fan_out
+from ascend_store.utils.threads import Threads
 from tests.support.disks import (
     KiB,
     MiB,
@@ -515,6 +516,25 @@ def test_under_a_quota_the_disk_tier_evicts_its_own_pages(start, folder, monkeyp
     fail(monkeypatch, "write", errno.ENOSPC)
     assert put(disk, ["b-0"]) == [FULL]
     assert_books_are_right(disk, folder)
+
+
+def test_writers_that_run_out_of_quota_do_not_wait_for_the_pages_queued_behind_them(
+    start, monkeypatch
+):
+    """The only writer thread fails while the second put's page waits for that thread."""
+    monkeypatch.setattr(store, "_NUM_WRITERS", 1)
+    disk, has_failed = start(64 * MiB), threading.Event()
+
+    def once_both_have_reserved(*_):
+        wait_until(lambda: has_failed.is_set() or disk.room_bytes < 62 * MiB)
+        has_failed.set()
+        return True
+
+    fail(monkeypatch, "write", errno.EDQUOT, once_both_have_reserved)
+    threads = Threads(2, "put")
+    puts = [threads.submit(partial(put, disk, [key], MiB)) for key in ("a-0", "b-0")]
+    threads.close()
+    assert [each.result(20) for each in puts] == [[FULL]] * 2
 
 
 def test_files_that_cannot_be_deleted_still_count(start, folder, monkeypatch):
