@@ -30,19 +30,13 @@ class Allocator:
         self._add(0, capacity_bytes // GRAIN * GRAIN)
 
     def allocate(self, size_bytes: int) -> int | None:
-        """Return the offset of a new allocation, or None if no hole is large enough, or if the
-        best one lies beyond `usable_bytes`.
+        """Return the offset of a new allocation, or None if no hole has room for it below
+        `usable_bytes`.
         """
         size = rounded(size_bytes)
-        fit = bisect_left(self._sizes, size)
-        if fit == len(self._sizes):
+        if (start := self._best_fit(size)) is None:
             return None
-        hole = self._sizes[fit]
-        start = next(reversed(self._starts_of[hole]))
-        if start + size > self.usable_bytes:
-            return None
-        self._remove(start)
-        if hole > size:
+        if (hole := self._remove(start)) > size:
             self._add(start + size, hole - size)
         self.used_bytes += size
         return start
@@ -60,6 +54,14 @@ class Allocator:
     def holes(self) -> list[tuple[int, int]]:
         """Return the offset and size of each free range, in no particular order."""
         return list(self._size_at.items())
+
+    def _best_fit(self, size: int) -> int | None:
+        """Return the offset of the smallest hole with `size` usable bytes, or None."""
+        for fit in range(bisect_left(self._sizes, size), len(self._sizes)):
+            for start in reversed(self._starts_of[self._sizes[fit]]):
+                if start + size <= self.usable_bytes:
+                    return start
+        return None
 
     def _add(self, start: int, size: int) -> None:
         self._size_at[start] = size

@@ -13,6 +13,7 @@ from ascend_store.node.memory import region
 from ascend_store.node.memory.memory_tier import MemoryTier
 from ascend_store.node.memory.region import STRIPE_BYTES, MemoryRegion
 from ascend_store.utils import host_memory
+from ascend_store.utils.allocator import Allocator
 from ascend_store.utils.numa import cpus_by_numa_node
 from tests.support.fakes import memory_tier
 from tests.support.nodes import eventually
@@ -109,6 +110,26 @@ def test_a_node_that_is_short_of_memory_evicts_within_the_part_that_it_has():
     assert (tier.num_pages, tier.high_water) == (8, 8 << 20)
     assert memory_tier.find(tier, memory_tier.chain(19, 2)).prefix == b"\1\1"
     tier.check_integrity()
+
+
+def test_a_usable_hole_is_taken_even_if_the_unusable_end_is_a_better_fit():
+    allocator = Allocator(64 << 20)
+    allocator.usable_bytes = 60 << 20
+    first, _ = allocator.allocate(30 << 20), allocator.allocate(30 << 20)
+    assert allocator.allocate(1 << 20) is None
+    allocator.free(first, 30 << 20)
+    assert allocator.allocate(1 << 20) == first
+
+
+def test_memory_that_another_process_has_faulted_in_counts_as_touched(new_region):
+    """Otherwise the node would count it twice, and refuse to contribute memory to the backend."""
+    memory = new_region(8 << 20)
+    assert memory.untouched_bytes == 8 << 20
+    os.posix_fallocate(memory.descriptor, 0, 6 << 20)
+    assert (memory.ready_bytes, memory.untouched_bytes) == (0, 2 << 20)
+    memory.want(memory.size_bytes)
+    eventually(lambda: memory.ready_bytes == memory.size_bytes)
+    assert memory.untouched_bytes == 0
 
 
 def test_only_numa_nodes_with_allowed_cpus_count(tmp_path, monkeypatch):
