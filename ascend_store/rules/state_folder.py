@@ -15,7 +15,9 @@ import socket
 import time
 import uuid
 from collections.abc import Iterator, Sequence
+from concurrent import futures
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import msgspec
@@ -26,6 +28,7 @@ from ascend_store.core.namespace import digest
 from ascend_store.settings import Settings
 from ascend_store.storage.disk.reclaim import with_room
 from ascend_store.utils import mounts, private_files
+from ascend_store.utils.threads import Threads
 
 logger = logging.getLogger(__name__)
 
@@ -214,9 +217,23 @@ def _default_roots(settings: Settings) -> Iterator[Path]:
         with suppress(OSError, RuntimeError):  # A container's user may have no home.
             if Path.home().stat().st_uid == os.geteuid():
                 roots.append(Path.home() / ".local/state/ascend-store")
-    roots += [folder / "state" for folder in settings.disk]
+    roots += [folder / "state" for folder in _answering_disk_folders(settings)]
     roots.append(_LASTING_TEMPORARY_FOLDER / f"ascend-store-{os.geteuid()}-state")
     return (root for root in roots if not root.resolve().is_relative_to(settings.dir.resolve()))
+
+
+def _answering_disk_folders(settings: Settings) -> list[Path]:
+    """Return the disk tier's folders, without those whose drives have stalled. Looking for a state
+    folder on such a drive would block the node's start.
+    """
+    threads = Threads(len(settings.disk), "state-folder")
+    listings = {each: threads.submit(partial(os.listdir, each)) for each in settings.disk}
+    threads.close()
+    answered = futures.wait(listings.values(), settings.tier_timeout).done
+    for folder, listing in listings.items():
+        if listing not in answered:
+            logger.warning("%s does not answer, so no state folder is looked for there", folder)
+    return [folder for folder, listing in listings.items() if listing in answered]
 
 
 def _claim_existing(root: Path, name: str, disk: Sequence[Path]) -> StateFolder | None:

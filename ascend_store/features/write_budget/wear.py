@@ -35,15 +35,24 @@ def drive_bytes(folders: Sequence[Path]) -> int:
     A container cannot see drives, so each file system stands for one. Every folder gets an equal
     share of the writes. If the drives differ, the result is therefore less than their sum: it is
     the number of bytes after which the most worn drive has been written once.
+
+    A folder that cannot be measured is left out, since it takes no writes. Raise `OSError` if none
+    can be measured.
     """
     sizes: dict[int, int] = {}
     num_folders: Counter[int] = Counter()
+    num_working = len(folders)
     for folder in folders:
-        if mounts.file_system_type(folder) not in _MEMORY_FILE_SYSTEMS:
-            usage, device = os.statvfs(folder), folder.stat().st_dev
-            sizes[device] = usage.f_blocks * usage.f_frsize
-            num_folders[device] += 1
-    return min((sizes[each] * len(folders) // num_folders[each] for each in sizes), default=0)
+        try:
+            if mounts.file_system_type(folder) not in _MEMORY_FILE_SYSTEMS:
+                usage, device = os.statvfs(folder), folder.stat().st_dev
+                sizes[device] = usage.f_blocks * usage.f_frsize
+                num_folders[device] += 1
+        except OSError:
+            num_working -= 1
+            if not num_working:
+                raise
+    return min((sizes[each] * num_working // num_folders[each] for each in sizes), default=0)
 
 
 class DiskWear(BackgroundTask):
@@ -62,7 +71,7 @@ class DiskWear(BackgroundTask):
         try:
             self._drive_bytes = measuring.result(settings.tier_timeout)
         except (OSError, futures.TimeoutError):
-            logger.warning("cannot measure the disk tier's drives, so disk_size is taken for them")
+            logger.warning("cannot measure the disk tier's drives; assuming each has disk_size")
         try:
             history = reading.result(settings.tier_timeout)
         except (OSError, ValueError, msgspec.DecodeError, futures.TimeoutError) as error:

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import threading
 from contextlib import contextmanager
 
 import pytest
@@ -11,6 +12,7 @@ from ascend_store.rules import state_folder
 from ascend_store.rules.state_folder import HostIdentity
 from ascend_store.settings import Settings
 from ascend_store.utils import mounts
+from tests.support.disks import fail
 from tests.support.users import acting_as, make_folder, needs_root, visible_folder
 
 A = HostIdentity("machine-a", "a", "boot-1")
@@ -101,6 +103,26 @@ def test_a_deleted_folder_is_restored_with_the_same_id(start, tmp_path):
         assert node_id(start) != state.node_id  # It is locked again.
     with start() as again, start() as other:
         assert state.node_id in (again.node_id, other.node_id)
+
+
+def test_a_stalled_drive_does_not_block_the_start(start, tmp_path, monkeypatch, caplog):
+    stalled, has_ended = tmp_path / "stalled", threading.Event()
+
+    def stall(path, *_):
+        if str(path).startswith(str(stalled)):
+            assert threading.current_thread() is not threading.main_thread()
+            has_ended.wait()
+
+    for call in ("stat", "lstat", "listdir", "scandir"):
+        fail(monkeypatch, call, 0, stall)
+    given = {"disk": (stalled, tmp_path / "well"), "tier_timeout": 0.2}
+    try:
+        with start(**given) as state:
+            assert state.path.parent == tmp_path / "home/ascend-store"
+            assert not state_folder.left_behind(Settings(dir=tmp_path / "pool", **given), state)
+    finally:
+        has_ended.set()
+    assert f"{stalled} does not answer" in caplog.text
 
 
 @needs_root

@@ -86,6 +86,11 @@ def test_drive_writes_are_counted_against_each_drive_once_and_not_against_disk_s
     }
 
 
+def test_a_dead_drive_takes_only_its_own_share_from_the_budget(tmp_path):
+    assert drive_bytes([ROOT, tmp_path / "dead"]) == drive_bytes([ROOT])
+    assert disk_wear(tmp_path, Clock(), disk=tmp_path / "dead").budget.bytes_per_day == GiB
+
+
 def test_there_is_no_limit_on_a_file_system_in_memory_or_on_request(tmp_path):
     assert disk_wear(tmp_path, Clock(), disk="/dev/shm").budget.bytes_per_day is None
     assert disk_wear(tmp_path, Clock(), disk_write_budget="unlimited").budget.bytes_per_day is None
