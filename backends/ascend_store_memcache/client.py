@@ -1,7 +1,6 @@
 """The client, which wraps Memcache's `DistributedObjectStore` for values in host memory."""
 
 from collections.abc import Sequence
-from itertools import pairwise
 from typing import Any
 
 from ascend_store.backend import Backend, Item, Result
@@ -9,8 +8,6 @@ from ascend_store.core.errors import StoreError
 
 GLOBAL_TO_HOST, HOST_TO_GLOBAL = 2, 3
 ERROR, NO_OBJECT, NO_KEY = -1, -3007, -3102
-MAX_REGISTERED_BYTES = 1 << 40
-"""The most bytes of host memory that Memcache's library agrees to register in one call."""
 _NO_LEASE = 0
 
 
@@ -26,8 +23,6 @@ class MemcacheBackend(Backend):
 
     def __init__(self, store: Any, uses_tcp: bool = False) -> None:
         self._store, self._uses_tcp = store, uses_tcp
-        self._boundaries: list[int] = []
-        """The addresses at which a large region was split into separately registered pieces."""
 
     @property
     def needs_registration(self) -> bool:
@@ -38,14 +33,8 @@ class MemcacheBackend(Backend):
         from that range. Do nothing over TCP, where registering would only expose the range to
         peers.
         """
-        if self._uses_tcp:
-            return
-        end = address + size_bytes
-        starts = range(address, end, MAX_REGISTERED_BYTES)
-        for start in starts:
-            if code := self._store.register_buffer(start, min(MAX_REGISTERED_BYTES, end - start)):
-                raise StoreError(f"Memcache could not register the pool's memory (code {code})")
-        self._boundaries += starts[1:]
+        if not self._uses_tcp and (code := self._store.register_buffer(address, size_bytes)):
+            raise StoreError(f"Memcache could not register the pool's memory (code {code})")
 
     def exists(self, keys: Sequence[str]) -> list[Result]:
         """Check the keys in reverse order, so that the first key ends up most recently used."""
@@ -59,7 +48,7 @@ class MemcacheBackend(Backend):
 
     def _put(self, items: list[Item]) -> list[Result]:
         codes = _check_length(
-            self._store.batch_put_from_layers(*self._ranges(items), HOST_TO_GLOBAL), items
+            self._store.batch_put_from_layers(*_layers(items), HOST_TO_GLOBAL), items
         )
         if any(codes):
             self._exists([items[0].key])
@@ -67,7 +56,7 @@ class MemcacheBackend(Backend):
 
     def _get_into(self, items: list[Item]) -> list[Result]:
         codes = _check_length(
-            self._store.batch_get_into_layers(*self._ranges(items), GLOBAL_TO_HOST), items
+            self._store.batch_get_into_layers(*_layers(items), GLOBAL_TO_HOST), items
         )
         results = [Result.MISSING if code else Result.OK for code in codes]
         if unclear := [i for i, code in enumerate(codes) if code not in (0, NO_OBJECT)]:
@@ -82,23 +71,13 @@ class MemcacheBackend(Backend):
     def _remove(self, keys: list[str]) -> list[Result]:
         return _decode(self._store.remove_batch(keys), keys, {0: Result.OK, NO_KEY: Result.OK})
 
-    def _ranges(self, items: list[Item]) -> tuple[list[str], list[list[int]], list[list[int]]]:
-        """Return the keys, and the addresses and sizes of each value's layers.
 
-        A *layer* is the library's word for one address range of a value. It must lie within one
-        registered piece, so a value that crosses a boundary is split there.
-        """
-        addresses, sizes = [], []
-        for _, start, size_bytes in items:
-            end = start + size_bytes
-            cuts = [
-                start,
-                *(boundary for boundary in self._boundaries if start < boundary < end),
-                end,
-            ]
-            addresses.append(cuts[:-1])
-            sizes.append([after - before for before, after in pairwise(cuts)])
-        return [item.key for item in items], addresses, sizes
+def _layers(items: list[Item]) -> tuple[list[str], list[list[int]], list[list[int]]]:
+    """Return the keys, and the addresses and sizes of each value's *layers*. That is the library's
+    word for the address ranges of a value, of which the pool's values have one.
+    """
+    keys = [item.key for item in items]
+    return keys, [[item.address] for item in items], [[item.size_bytes] for item in items]
 
 
 def _check_length(replies: list[Any], requests: Sequence[object]) -> list[Any]:

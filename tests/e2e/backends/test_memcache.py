@@ -276,13 +276,6 @@ class TestFakeDataPath(DataConformance):
         assert str(lent_bytes) == lent[0]
         assert ("standalone" in caplog.text) == ("standalone" in backend.refusal) == is_a3
 
-    def test_memory_beyond_the_limit_of_one_registration_is_used_whole(self, backend, monkeypatch):
-        monkeypatch.setattr(client, "MAX_REGISTERED_BYTES", MiB)
-        monkeypatch.setattr(backend._store, "max_registered_bytes", MiB)
-        user = Client.register(backend, mmap(-1, 4 * MiB + 4096))
-        values = new_values(MiB // 2, MiB, 2 * MiB + MiB // 2)
-        expect(user.put(values) + user.get(values[::-1]), OK)
-
     def test_the_first_key_of_a_query_is_the_last_to_be_evicted(self, client):
         values = new_values(*[8] * 600)
         expect(client.put(values) + client.exists(values), OK)
