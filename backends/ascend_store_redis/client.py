@@ -94,6 +94,9 @@ class RedisBackend(Backend):
     def _get_ranges(self, item: Item, max_bytes: int) -> bool:
         """Read a value in ranges of at most `max_bytes`, and return whether that worked. If not, a
         GET must tell why, because GETRANGE treats a missing value like a short one.
+
+        A value is never overwritten, but it may be evicted and stored again between two ranges. The
+        mixture then fails the shard's checksum, and is a miss.
         """
         if not self._may_get_ranges:
             return False

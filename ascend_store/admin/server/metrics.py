@@ -267,6 +267,10 @@ METRICS = {
         "1 while a tier is down and its circuit breaker is open.",
         labels=("tier",),
     ),
+    "disk_folders_down": MetricSpec(
+        "gauge",
+        "Folders that are out of service in a disk tier that has several and is up.",
+    ),
     "backlog_bytes": MetricSpec(
         "gauge",
         "Bytes that wait to be written to a lower tier.",
@@ -408,6 +412,8 @@ def _tiers(node: pb.NodeStatus) -> Iterator[Metric]:
     if node.direct:
         is_open["direct"] = any(rank.state == "down" for rank in node.direct)
     yield _family("breaker_open", (([name], value) for name, value in is_open.items()))
+    num_down = sum(bool(folder.error) for folder in node.disk.folders)
+    yield _family("disk_folders_down", [([], num_down)] if node.disk.folders else [])
     yield _family("backlog_bytes", (([name], tier.backlog_bytes) for name, tier in lower.items()))
     speeds = [
         ([name, call], speed)

@@ -82,13 +82,13 @@ class Drive:
         return ""
 
     def status(self) -> FolderStatus:
-        figures = self.backend.status() if self.backend else {}
+        figures, error = self.backend.status() if self.backend else {}, self.error
         return FolderStatus(
             path=str(self.path),
-            error=self.error,
+            error=error,
             used_bytes=figures.get("used_bytes", 0),
             capacity_bytes=self._size_bytes,
-            is_scanning=bool(figures.get("scanning")),
+            is_scanning=bool(figures.get("scanning")) and not error,
         )
 
     def start(self, kind: str, work: Callable[[DiskBackend, Cancellation], T]) -> "DriveCall[T]":

@@ -59,7 +59,7 @@ class DiskFiles:
             raise StoreError(f"the disk tier's folder {folder} is in use by another node") from None
         except OSError as error:
             self.close()
-            raise StoreError(f"disk tier: {cannot_use(folder, error)}") from None
+            raise StoreError(cannot_use(folder, error)) from None
         # A network file system reports its transfer size instead of a block size.
         self._block_bytes = block_bytes if 4096 <= block_bytes <= 128 << 10 else 4096
         self.overhead_bytes = 0

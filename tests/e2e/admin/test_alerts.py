@@ -77,6 +77,10 @@ CASES = {
         "out": Case(12, NODE, {f"breaker_open {DISK}": "0x3 1x10"}),
         "stalled once": Case(5, None, {f"breaker_open {DISK}": "0x3 1 0x5"}),
     },
+    "DiskFolderDown": {
+        "dead": Case(12, NODE, {"disk_folders_down": "0x3 1x10"}),
+        "stalled once": Case(5, None, {"disk_folders_down": "0x3 1 0x5"}),
+    },
     "FleetDown": {
         "out": Case(10, NODE, {"fleet_up": "1x3 0x10"}),
         "restarted": Case(6, None, {"fleet_up": "1x3 0x2 1x5"}),

@@ -12,6 +12,7 @@ from tests.support.cli import Cli
 from tests.support.clients import Client
 from tests.support.disks import MiB, shard_files
 from tests.support.fakes.memory_tier import chain
+from tests.support.metrics import scrape
 from tests.support.nodes import COMMAND, Nodes, eventually
 from tests.support.ranks import Engine, ModelLayer
 
@@ -34,7 +35,7 @@ def serve(nodes, tmp_path):
         if loses_state:
             nodes.forget_rules()
         folders = [tmp_path / name for name in names]
-        nodes.serve("8MiB", disk=folders, disk_size="16MiB", tier_timeout=20)
+        nodes.serve("8MiB", disk=folders, disk_size="16MiB", tier_timeout=20, metrics=0)
         nodes.settled()
 
     return serve
@@ -73,12 +74,13 @@ def test_a_repeated_flag_spreads_the_pages_and_a_removed_folder_loses_only_its_o
         assert client.load_each(KEYS)[None] == 8
 
 
-def test_status_and_doctor_name_the_folder_that_is_down(nodes, serve, tmp_path):
+def test_status_doctor_and_the_metrics_show_the_folder_that_is_down(nodes, serve, tmp_path):
     with closing(DiskBackend(tmp_path / "b", MiB)):
         serve("ab")
         cli = Cli(nodes.dir)
         shown = " ".join(cli.text("status").split())
         report = " ".join(cli.text("doctor", status=1).split())
+        assert scrape(nodes)["disk_folders_down",] == 1
         with Client(nodes) as client:
             assert client.save(KEYS) is None
         eventually(lambda: nodes.count("pages_written.disk") == 12)

@@ -69,6 +69,17 @@ groups:
           summary: The disk tier of {{ $labels.instance }} is down.
           runbook: docs/guides/operations/alerts.md#ascendstorediskdown
 
+      - alert: AscendStoreDiskFolderDown
+        expr: |
+          max by (job, namespace, instance) (
+            avg_over_time(ascend_store_disk_folders_down{job="ascend-store"}[3m])
+          ) > 0.5
+        for: 4m
+        labels: {severity: warning}
+        annotations:
+          summary: A folder of the disk tier of {{ $labels.instance }} is out of service.
+          runbook: docs/guides/operations/alerts.md#ascendstorediskfolderdown
+
       - alert: AscendStoreFleetDown
         expr: max by (job, namespace, instance) (ascend_store_fleet_up{job="ascend-store"}) == 0
         for: 5m
