@@ -36,7 +36,7 @@ def exported(tmp_path_factory):
         RedisDriver.servers(folder, "127.0.0.1", 64 << 20) as redis,
         Nodes(folder / "pool") as node,
     ):
-        disk = {"disk": folder / "disk", "disk_size": "64MiB"}
+        disk = {"disk": [folder / "a", folder / "b"], "disk_size": "64MiB"}
         node.serve(metrics=0, backend=redis.url, fleet=redis.url, **disk)
         node.settled()
         url = f"http://{admin_status(node)['metrics_address']}/metrics"
