@@ -16,8 +16,10 @@ _MAX_ENTRIES = 8
 class TensorMemo(Generic[Value]):
     """Calls `build` once for tensors that are passed again and again.
 
-    Describing a cache and planning its copies takes longer than copying a short prompt. The result
-    depends only on the tensors' addresses, shapes, strides and dtypes, so those are the key.
+    Describing a cache and planning its copies takes longer than copying a short prompt. The key has
+    each tensor's address, shape, strides and dtype, since any of them may change in place. It also
+    has the tensor's identity: a value follows its own tensors if their storage moves, so it must
+    not be given to other tensors that later occupy the old address.
 
     A value may keep the tensors' memory alive. It is therefore forgotten as soon as any of the
     tensors that it was built for is garbage.
@@ -31,7 +33,7 @@ class TensorMemo(Generic[Value]):
         """Return the value for these tensors, building it if it is not remembered."""
         try:
             key = tuple(
-                tuple([(t.data_ptr(), t.shape, t.stride(), t.dtype, t.device) for t in group])
+                tuple([(id(t), t.data_ptr(), t.shape, t.stride(), t.dtype) for t in group])
                 for group in caches
             )
         except (AttributeError, RuntimeError):  # They are not plain tensors.

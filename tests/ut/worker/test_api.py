@@ -51,6 +51,17 @@ def test_tensors_are_described_once_until_they_change(node, monkeypatch):
     assert torch.equal(target[0][1][:18], source[0][1][:18])
 
 
+def test_tensors_at_an_address_that_others_have_left_get_their_own_load(node):
+    memory = np.arange(20 * 16, dtype=np.float32).reshape(20, 16)
+    source, target = torch.from_numpy(memory), torch.from_numpy(memory)
+    with Store(MODEL, FULL, dir=node.dir) as store:
+        assert store.save(TOKENS, [[source]])
+        source.share_memory_()  # This moves the tensor, so an allocator could reuse its memory.
+        target.zero_()
+        assert store.load(TOKENS, [[target]]) == 288
+    assert torch.equal(target[:18], source[:18])
+
+
 def test_a_store_does_not_keep_its_callers_tensors_alive(node):
     source = caches()
     memory = weakref.ref(source[0][0].untyped_storage())
