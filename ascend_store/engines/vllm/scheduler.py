@@ -256,8 +256,9 @@ class ConnectorScheduler(SchedulerPlugin):
         if self._has_states and self._saving.prompt:
             # vLLM ends a prefill chunk at this boundary, which is the only way to get a Mamba state
             # from the middle of a prompt.
-            cap = self._save_policy(request).max_tokens
-            point = self.store.spec.align(cap) if 0 < cap < prompt.num_tokens else match.fork
+            point = self._capped_checkpoint(request)
+            if point is None:
+                point = match.fork
             request.shared_prefix_boundary = max(request.shared_prefix_boundary, point)
         return match.num_tokens
 
@@ -281,7 +282,10 @@ class ConnectorScheduler(SchedulerPlugin):
             self._save_policy(request),
             request.shared_prefix_boundary if self._has_states else 0,
         )
-        if num_external and self._has_prefix_cache:
+        # Sharing a load takes the request's one `shared_prefix_boundary`. A later request would see
+        # the same fork again, but no other would save the checkpoint at this request's cap.
+        needs_boundary = (self._capped_checkpoint(request) or 0) > num_local + num_external
+        if num_external and self._has_prefix_cache and not needs_boundary:
             self._shared_loads.add(request, num_local, self.store.hit_tiers(request_id))
 
     def step(self, output: "SchedulerOutput") -> ConnectorMetadata:
@@ -581,6 +585,15 @@ class ConnectorScheduler(SchedulerPlugin):
         start = self.namespaces.media.first_untrusted_token(request)
         # A drafter's KV for a token depends on the tokens just after it.
         return None if start is None else max(0, start - self.store.spec.lookahead)
+
+    def _capped_checkpoint(self, request: "Request") -> int | None:
+        """Return the position of the last Mamba state that the request may save, if a cap on its
+        saves puts that position inside the prompt. Otherwise return None.
+        """
+        if not (self._has_states and self._saving.prompt):
+            return None
+        cap = self._save_policy(request).max_tokens
+        return self.store.spec.align(cap) if 0 < cap < request.num_tokens else None
 
     def _save_policy(self, request: "Request") -> SavePolicy:
         caps = (max_offload_tokens(request), self._max_tokens(request))

@@ -129,6 +129,20 @@ def test_a_burst_with_one_prefix_makes_one_load(site):
     assert site.node.count("tokens_hit") - hits_before == own_hit.cached
 
 
+def test_the_samples_of_one_request_make_one_load(site):
+    def sample(llm, prompt):
+        params = SamplingParams(n=16, top_k=1, max_tokens=4, ignore_eos=True)
+        (result,) = llm.generate({"prompt_token_ids": prompt}, params, use_tqdm=False)
+        return [list(output.token_ids) for output in result.outputs]
+
+    prompt, own_hit = stored(site)
+    hits_before = site.node.count("tokens_hit")
+    on_workers(site.second, delay_next, "load")
+    assert site.second.call(sample, prompt) == [own_hit.tokens] * 16
+    eventually(lambda: site.node.count("tokens_hit") > hits_before)
+    assert site.node.count("tokens_hit") - hits_before == own_hit.cached
+
+
 def test_a_failed_load_is_recomputed(site):
     prompt, _ = stored(site)
     failed_before = site.node.count("tokens_missed.copy_failed")

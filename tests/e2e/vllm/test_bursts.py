@@ -4,6 +4,7 @@ import time
 from types import SimpleNamespace
 
 import pytest
+from vllm import SamplingParams
 from vllm.v1.request import RequestStatus
 
 from ascend_store.engines.vllm import scheduler
@@ -119,6 +120,21 @@ def test_no_request_waits_for_a_state_from_beyond_the_common_prefix(stand_in, no
     engine = stand_in(groups)
     requests = arrive(engine, node, [[*PREFIX, 5], [*PREFIX[:1536], 5]])
     assert are_loading(requests) == [True, True]
+
+
+@pytest.mark.parametrize("num_followers", [0, 1])
+def test_a_shared_load_does_not_cost_its_request_a_checkpoint(stand_in, node, num_followers):
+    groups, prompt = [full(), mamba()], PREFIX + tokens(300, 1)
+    store(stand_in, groups, PREFIX)
+    engine = stand_in(groups)
+    engine.ask([1, 2, 3], 1)
+    extra_args = {"kv_transfer_params": {"max_offload_tokens": 2208}}
+    engine.add(prompt, params=SamplingParams(max_tokens=1, extra_args=extra_args))
+    for _ in range(num_followers):
+        engine.add([*PREFIX, 6])
+    lookups_are_answered(node)
+    finish(node, engine)
+    assert stand_in(groups).ask(prompt).cached == 2208
 
 
 def test_no_request_waits_if_the_engine_has_no_prefix_cache(stand_in, node):

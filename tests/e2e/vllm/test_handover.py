@@ -214,6 +214,30 @@ def test_every_byte_is_transferred_and_the_next_turn_hits_on_the_answer(
         engine.assert_nothing_held()
 
 
+@pytest.mark.parametrize("kind", ["dense", "mamba"])
+@pytest.mark.parametrize("on_load_failure", ["recompute", "fail"])
+@pytest.mark.parametrize("tail", [0, 100], ids=["one prompt", "one prefix"])
+def test_a_burst_on_the_decode_side_shares_its_load(side, node, kind, on_load_failure, tail):
+    producer = side("kv_producer", cases()[kind], overlap=True)
+    settings = {"on_load_failure": on_load_failure}
+    consumer = side("kv_consumer", cases()[kind], settings, overlap=True)
+    assert consumer.scheduler.connector._scheduler.store.reserve_hits == (on_load_failure == "fail")
+    consumer.ask([1, 2, 3], 1)  # this waits for the digest of the weights
+    prompts = [tokens(600) + tokens(tail, seed + 1) for seed in range(8)]
+    replies = [finish(producer, add(producer, prompt, TO_PREFILL)).reply for prompt in prompts]
+    producer.run()
+    requests = [add(consumer, *each, 4) for each in zip(prompts, replies, strict=True)]
+    end = (600 + tail - 1) // 16 * 16
+    assert [finish(consumer, request).cached for request in requests] == [end] * 8
+    consumer.run()
+    consumer.assert_nothing_held()
+    eventually(lambda: not (node.status()["promises"] or node.status()["leased_bytes"]))
+    # Each prompt's own Mamba state lies beyond the common prefix, so no load brings another's.
+    num_shared = 0 if tail and kind == "mamba" else 592
+    eventually(lambda: node.count("tokens_hit") >= num_shared + 8 * (end - num_shared))
+    assert node.count("tokens_hit") == num_shared + 8 * (end - num_shared)
+
+
 def test_each_step_renews_the_hold_on_a_lists_first_prompt_while_its_second_runs(
     side, node, monkeypatch
 ):
