@@ -166,7 +166,8 @@ class NodeLookupClient:
         if self._direct is not None:
             lookup.direct_engine, lookup.spans_nodes = self._engine, True
         connection = self._batch or self._healthy_connection()
-        # The others are few, and concern the front of the engine's queue.
+        # Only a request's first lookup is paced. Refreshes and repeats must not queue behind a
+        # burst, because they are for requests that the engine is about to admit.
         is_new_request = not (lookup.is_repeat or lookup.is_refresh)
         ticket = connection.queue_request(lookup, is_paced=is_new_request)
         self._tickets[ticket] = _Ticket(connection, is_lease=False)

@@ -80,8 +80,9 @@ class Worker:
     def run(self, job: Job, cache: KVCache) -> Reason | None:
         """Run a job on the calling thread, and return why it failed or None.
 
-        This spares a caller that would only wait two switches between threads. Use it only for a
-        cache on the CPU, because a copy on an accelerator may change its thread's current device.
+        For a caller that would wait for the job anyway, this saves two switches between threads.
+        Use it only for a cache on the CPU, because a copy on an accelerator may change its thread's
+        current device.
         """
         return self._run(job, cache, cache.device.mark())
 

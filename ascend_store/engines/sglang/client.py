@@ -290,9 +290,7 @@ class BlockingPoolClient:
         return replies
 
     def _omit_pages_without_room(self, pool: HostPool, reply: LookupResult) -> None:
-        """Remove from a lookup's reply the pages in lower tiers, if the node has no room for
-        them.
-        """
+        """Remove the lower tiers' pages from a reply, if the node has no room to fetch them."""
         if not reply.can_fetch(pool.shards.plan((1,)).shapes[self._ranks.own_rank].size_bytes):
             reply.prefix, reply.error = reply.within(Tier.MEMORY).prefix, reply.no_room_reason
 

@@ -306,6 +306,7 @@ class AscendPoolConnector(AscendHooks, _Base):
         return self._scheduler is not None and self._scheduler.saves_will_free_blocks()
 
     def has_pending_push_work(self) -> bool:
+        """Return whether vLLM must keep stepping without requests, so that saves can finish."""
         return self._scheduler is not None and self._scheduler.store.jobs.num_referenced_blocks > 0
 
     def reset_cache(self) -> bool:

@@ -234,7 +234,8 @@ class ConnectorScheduler(SchedulerPlugin):
         is_deferred = self.invalidator.holds_back_requests or self.store.awaits_lookup(
             request.request_id
         )
-        if is_deferred and self.may_load(request):  # vLLM may admit any other despite a None.
+        # vLLM may ignore a None for a request that may not load, which must be matched in full.
+        if is_deferred and self.may_load(request):
             return None
         self._record_media(request)  # a streaming session gains items
         if (prompt := self._request_info(request)) is None:
