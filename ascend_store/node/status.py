@@ -54,6 +54,7 @@ class StatusReporter:
             "leased_bytes": memory.leased_bytes,
             "promises": len(node.plugins.holds),
             "resident_bytes": self._region.ready_bytes,
+            "unavailable_bytes": self._region.size_bytes - self._region.usable_bytes,
             "pinned_bytes": memory.retained_bytes,
             **usage_fields,
             "queues": node.queues(),

@@ -59,6 +59,16 @@ def node(state: Json, version: str) -> Iterator[Finding]:
     for fault in state.get("faults", ()):
         remedy = "Restore that path, or remove whatever blocks it. The node then recovers."
         yield Finding("fault", "Node", f"{name} fails its health checks: {fault}", remedy)
+    if unavailable_bytes := state.get("unavailable_bytes"):
+        text = (
+            f"{name} cannot use {format_size(unavailable_bytes)} of its memory, because its host "
+            "has too little free"
+        )
+        remedy = (
+            "Just after a restart, wait for the engines to unmap the old node's memory. Otherwise "
+            "lower --memory."
+        )
+        yield Finding("warning", "Node", text, remedy)
     if state["draining"]:
         remedy = f"Unless it is about to stop, run `ascend-store drain --resume --node {name}`."
         yield Finding("fault", "Node", f"{name} is draining, so it stores nothing", remedy)

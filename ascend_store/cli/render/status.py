@@ -19,10 +19,11 @@ def show(state: Json) -> None:
     ]
     about += ["dir" in state and f"in {state['dir']}", state.get("draining") and "draining"]
     kinds = ", ".join(f"{name} {format_size(n)}" for name, n in state.get("kinds", {}).items() if n)
+    sizes = _sizes(state, "leased", "pinned", "unavailable")
     api = [state.get(name) for name in ("admin_address", "admin_tcp_address", "admin_error")]
     rows = [
         ("node", _join(*about)),
-        ("memory", _join(f"{_memory_use(state)} used", _sizes(state, "leased", "pinned"))),
+        ("memory", _join(f"{_memory_use(state)} used", sizes)),
         ("pages", f"{state['pages']:,} ({kinds})" if kinds else f"{state['pages']:,}"),
         ("disk", _tier(state["disk"]) if "disk" in state else ""),
         *(("disk folder", _folder(each)) for each in state.get("disk", {}).get("folders", ())),

@@ -186,6 +186,12 @@ def test_doctor_reports_a_drain_a_stuck_lease_dropped_saves_and_reserves():
     assert [len(list(pool_checks.reserves([node], [half] * count))) for count in (1, 2)] == [0, 1]
 
 
+def test_doctor_warns_of_memory_that_the_host_cannot_supply():
+    (node,) = status({"capacity_bytes": 8 << 30, "unavailable_bytes": 3 << 30})["nodes"]
+    _, warning = pool_checks.node(node, "")
+    assert warning.level == "warning" and "cannot use 3 GiB of its memory" in warning.text
+
+
 def test_consumers_alone_are_a_fault_unless_they_hit():
     def levels(*engines):
         found = pool_checks.engines(status({"engines": engines})["nodes"])
