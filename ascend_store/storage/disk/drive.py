@@ -154,7 +154,9 @@ class Drive:
         if self.backend is None:
             self.backend = DiskBackend(self.path, self._size_bytes, self._num_open_files)
         if self._needs_test:
-            if error := round_trip(self.backend):
+            was_scanning, error = self.backend.is_scanning, round_trip(self.backend)
+            # A sound folder may refuse writes until its scan has found pages to evict.
+            if error and (self.backend.last_warning or not was_scanning):
                 return error
             self._needs_test = False
         if (version := self._version()) != self._checked_version:

@@ -4,6 +4,7 @@ import errno
 import itertools
 import os
 import threading
+from collections import Counter
 from contextlib import ExitStack, closing
 from pathlib import Path
 
@@ -105,6 +106,30 @@ def test_the_folders_are_scanned_at_once(start, monkeypatch):
 
     monkeypatch.setattr(DiskFiles, "keys", meet)
     assert put(start("abc"), KEYS) == [OK] * 12
+
+
+def test_folders_that_have_no_room_until_their_scan_finds_pages_still_serve(start, monkeypatch):
+    """After a crash, a folder on a shared file system can write only what it has evicted."""
+    with closing(start("ab")) as disk:
+        put(disk, KEYS)
+    may_scan, keys, tests = threading.Event(), DiskFiles.keys, Counter()
+    monkeypatch.setattr(DiskFiles, "keys", lambda *given: may_scan.wait(60) and keys(*given))
+    monkeypatch.setattr(DiskFiles, "most_used_bytes", lambda _: 1 << 40)
+    examine = drive.Drive._examine
+
+    def counted(each):
+        tests[each] += 1
+        return examine(each)
+
+    monkeypatch.setattr(drive.Drive, "_examine", counted)
+    disk = start("ab", wait=False)
+    try:
+        assert put(disk, NEW_KEYS) == [FULL] * 6
+        before = tests.copy()
+        wait_until(lambda: all(tests[each] > count + 1 for each, count in before.items()))
+        assert (errors(disk), get(disk, KEYS)) == ({}, [OK] * 12)
+    finally:
+        may_scan.set()
 
 
 @pytest.mark.parametrize("number", [errno.ENOSPC, errno.EROFS, errno.EIO])
