@@ -9,6 +9,7 @@ from vllm.v1.request import RequestStatus
 
 from ascend_store.engines.vllm import scheduler
 from tests.e2e.vllm.conftest import PATIENT
+from tests.support.admin import client
 from tests.support.models import tokens
 from tests.support.vllm.engine import connector
 from tests.support.vllm.stand_in import chunked, finish, full, lookups_are_answered, mamba, window
@@ -165,6 +166,33 @@ def test_the_next_request_takes_over_a_load_that_comes_to_nothing(stand_in, node
     finish(node, engine)
     assert len(loads) == 2
     assert [request.cached for request in others] == [2048] * 15
+
+
+@each_overlap
+def test_no_waiting_request_hits_a_load_from_before_an_invalidation(stand_in, node, gate, overlap):
+    store(stand_in, [full()], PREFIX)
+    engine = stand_in([full()], overlap=overlap)
+    opened = gate(engine.workers[0], "load")
+    first, second = arrive(engine, node, BURST[:2])
+    assert are_loading([first, second]) == [True, False]
+    with client(node) as admin:
+        admin.invalidate(engine.scheduler.connector._scheduler.namespaces.namespace().id)
+    opened.set()
+    finish(node, engine)
+    assert second.cached == 0
+
+
+def test_no_request_waits_for_a_load_with_another_salt(stand_in, node):
+    writer, engine = stand_in([full()]), stand_in([full()])
+    for salt in "ab":
+        writer.ask(BURST[0], 1, cache_salt=salt)
+    engine.ask([1, 2, 3], 1)
+    requests = [engine.add(BURST[0], cache_salt=salt) for salt in "abac"]
+    lookups_are_answered(node)
+    engine.turn()
+    assert are_loading(requests) == [True, True, False, False]
+    finish(node, engine)
+    assert [request.cached for request in requests] == [2048, 2048, 2048, 0]
 
 
 def test_a_request_waits_for_at_most_two_loads(stand_in, node):

@@ -32,6 +32,7 @@ from tests.support.vllm.disagg import (
     prefill,
 )
 from tests.support.vllm.engine import connector
+from tests.support.vllm.stand_in import lookups_are_answered
 
 ROOT = Path(__file__).parents[3]
 
@@ -227,6 +228,7 @@ def test_a_burst_on_the_decode_side_shares_its_load(side, node, kind, on_load_fa
     replies = [finish(producer, add(producer, prompt, TO_PREFILL)).reply for prompt in prompts]
     producer.run()
     requests = [add(consumer, *each, 4) for each in zip(prompts, replies, strict=True)]
+    lookups_are_answered(node)
     end = (600 + tail - 1) // 16 * 16
     assert [finish(consumer, request).cached for request in requests] == [end] * 8
     consumer.run()
