@@ -260,10 +260,14 @@ def test_values_evicted_from_a_segment_are_read_from_its_owners_disk(
     wait_until(lambda: takes_values(client) and any(tmp_path.glob("ssd/owner_0/*")))
     assert (tmp_path / "ssd/owner_0").stat().st_mode & 0o077 == 0
     expect(client.put(first), OK)
-    for _ in range(12):
-        values = new_values(4 * MiB)
-        wait_until(lambda: client.put(values) == [OK])  # noqa: B023 (called at once)
-    (replica,) = client.backend._store.get_replica_desc(first[0][0])
+    for _ in range(5):  # The master evicts the value only after it has reached the disk.
+        for _ in range(12):
+            values = new_values(4 * MiB)
+            wait_until(lambda: client.put(values) == [OK])  # noqa: B023 (called at once)
+        replicas = client.backend._store.get_replica_desc(first[0][0])
+        if all(replica.is_local_disk_replica() for replica in replicas):
+            break
+    (replica,) = replicas
     assert replica.is_local_disk_replica()
     expect(client.get(first), OK)
     owner.terminate()

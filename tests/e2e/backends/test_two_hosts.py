@@ -141,9 +141,9 @@ def flush_before_loads(llm, url):
 
     from ascend_store.pool_client.transfer_client import NodeTransferClient
 
-    def read(self, *args, read=NodeTransferClient.read):
+    def read(self, *args, read=NodeTransferClient.read, **kwargs):
         redis.Redis.from_url(url).flushall()
-        return read(self, *args)
+        return read(self, *args, **kwargs)
 
     NodeTransferClient.read = read
 

@@ -1,6 +1,7 @@
 """Test vLLM's real scheduler with stand-in workers that check every byte of KV that they read."""
 
 import random
+import time
 from functools import partial
 
 import pytest
@@ -362,6 +363,7 @@ def test_a_page_evicted_after_its_lookup_is_recomputed(stand_in, nodes):
     store = reader.scheduler.connector._scheduler.store
     now = store._clock()
     store._clock = lambda: now  # so that the lookup result does not expire
+    time.sleep(2)  # For this long, eviction spares the pages that a lookup has found.
     for seed in range(1, 12):
         writer.ask(tokens(3500, seed))
     reader.run()
