@@ -11,11 +11,11 @@ import tempfile
 from importlib.util import find_spec
 from pathlib import Path
 
-ON_VLLM = ["hit", "remote_hit", "never_worse", "tiers", "copy", "scheduler", "long_queue"]
-ON_VLLM += ["node", "scale", "admin", "eviction", "hashing", "python_api"]
-ON_VLLM += ["prompt_cache", "hybrid_hit", "commands", "short_hit"]
-ON_VLLM += ["write_budget", "redis_hit", "lanes", "disk_writes"]
-ON_VLLM += ["admission"]
+ON_VLLM = ["hit", "remote_hit", "redis_hit", "hybrid_hit"]
+ON_VLLM += ["never_worse", "short_hit", "long_queue", "admission"]
+ON_VLLM += ["tiers", "lanes", "disk_writes", "write_budget"]
+ON_VLLM += ["copy", "python_api", "prompt_cache", "scheduler"]
+ON_VLLM += ["node", "scale", "admin", "commands", "eviction", "hashing"]
 ON_SGLANG = ["sglang_storage", "sglang_transfer"]
 NAMES = ON_SGLANG if find_spec("sglang") else ON_VLLM
 

@@ -99,7 +99,7 @@ def run(folder):
     yield Row("memcpy of 256 MiB", times["memcpy"] * 1000, "ms")
     yield Row("time to first token, cold", cold, "s")
     yield Row("hit overhead", ratio["ours"], "x memcpy", at_most=1)
-    yield Row("hit overhead", ratio["ours"] / ratio["peer"], "x the peer", at_most=0.6)
+    yield Row("hit overhead", ratio["ours"] / ratio["peer"], "x the peer", at_most=0.5)
     yield Row("hit overhead, a new engine's first hit", first / times["memcpy"], "x memcpy")
     yield Row("hit overhead, copy_threads = 1", ratio["one_thread"], "x memcpy")
     yield Row("hit overhead, MooncakeStoreConnector", ratio["peer"], "x memcpy")

@@ -1,17 +1,21 @@
-"""Measures a node's memory overhead, and how well pages of different sizes fill its capacity."""
+"""Measures a node's start, its memory overhead, and how well pages of many sizes fill it."""
 
+import gc
 import os
 import random
 import re
+import threading
 from contextlib import closing
 from pathlib import Path
 from statistics import mean, median
+from unittest import mock
 
 from ascend_store.core.pages import KEY_BYTES
 from ascend_store.node.memory.memory_tier import MemoryTier
+from ascend_store.node.memory.region import MemoryRegion
 from ascend_store.pool_client.connection import Connection
 from ascend_store.protocol import wire
-from benchmarks.measure import Row, seconds
+from benchmarks.measure import Row, medians, seconds
 from tests.support.fakes import memory_tier
 from tests.support.nodes import Nodes
 
@@ -49,7 +53,28 @@ def use_of_a_full_pool():
     return mean(used[2000:])
 
 
+def touch_s(size_bytes):
+    """Return how long a node takes to fault in this much memory."""
+    gc.collect()  # This unmaps the previous round's memory.
+    is_ready = threading.Event()
+    region = MemoryRegion(size_bytes, lambda: region.ready_bytes == size_bytes and is_ready.set())
+    elapsed_s = seconds(lambda: (region.want(size_bytes), is_ready.wait()))
+    os.close(region.descriptor)
+    return elapsed_s
+
+
+def touch_speeds(size_bytes=1 << 30):
+    def on_one_thread():
+        with mock.patch("ascend_store.node.memory.region._MAX_THREADS_PER_NUMA_NODE", 1):
+            return touch_s(size_bytes)
+
+    times = medians(5, all=lambda: touch_s(size_bytes), one=on_one_thread)
+    yield Row("node: faults in its memory", size_bytes / times["all"] / 1e9, "GB/s")
+    yield Row("node: faults in its memory", times["one"] / times["all"], "x one thread")
+
+
 def run(folder):
+    yield from touch_speeds()
     with Nodes(folder) as nodes:
         nodes.serve(memory="4GiB")
         ready = []

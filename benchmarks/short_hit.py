@@ -36,7 +36,7 @@ def ttft_s(engine):
     return engine.call(first_token)
 
 
-def compare(folder, num_layers, target):
+def compare(folder, num_layers):
     model = models.save(folder / "model", "llama", num_hidden_layers=num_layers, **SHAPE)
     with Nodes(folder / "pool") as nodes, ExitStack() as stack:
         nodes.serve()
@@ -62,11 +62,11 @@ def compare(folder, num_layers, target):
     ratios = {name: each / times["plain"] for name, each in times.items()}
     label = f"{num_layers} layers, one-block hit"
     yield Row(f"{label}: TTFT with no pool", times["plain"] * 1000, "ms")
-    yield Row(f"{label}: TTFT", ratios["pool"], "x no pool", at_most=target)
+    yield Row(f"{label}: TTFT", ratios["pool"], "x no pool", at_most=1.03)
     yield Row(f"{label}: declined", 100 * num_declined / (ROUNDS + 1), "%")
     yield Row(f"{label}: TTFT if it is loaded", ratios["loading"], "x no pool")
 
 
 def run(folder):
-    yield from compare(folder / "deep", num_layers=32, target=1.03)
-    yield from compare(folder / "shallow", num_layers=2, target=None)
+    yield from compare(folder / "deep", num_layers=32)
+    yield from compare(folder / "shallow", num_layers=2)
