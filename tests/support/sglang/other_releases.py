@@ -25,6 +25,8 @@ def without_any_optional_ability():
     sglang.__version__ = "9.0.0"
     run_batch = Scheduler.run_batch
     Scheduler.run_batch = lambda self, renamed: run_batch(self, renamed)
+    process = Scheduler.process_batch_result
+    Scheduler.process_batch_result = lambda self, renamed, *args: process(self, renamed, *args)
     del MultimodalDataItem.cache_key
     del SchedulerWeightUpdaterManager._select_runners
     initialise = StorageMetrics.__init__
