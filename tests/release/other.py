@@ -59,12 +59,12 @@ if __name__ == "__main__":
     _, kind, module, *arguments = sys.argv
     wire.PROTOCOL += kind == "protocol"
     change = {"additions": grown, "protocol": next_protocol, "message": new_message}[kind]
-    send = channel.Channel.send
+    queue = channel.Channel.queue
 
-    def send_changed(self, message, descriptor=None):
+    def queue_changed(self, message):
         # A node's child processes are always of its own release.
         is_to_peer = isinstance(message, wire.Request | wire.Reply)
-        send(self, change(message) if is_to_peer else message, descriptor)
+        queue(self, change(message) if is_to_peer else message)
 
-    channel.Channel.send, sys.argv[1:] = send_changed, arguments
+    channel.Channel.queue, sys.argv[1:] = queue_changed, arguments
     runpy.run_module(module, run_name="__main__")
