@@ -18,7 +18,7 @@ from ascend_store.pool_client import node_control
 from ascend_store.rules import rule_file
 from ascend_store.rules.store import invalidation
 from ascend_store.settings import Settings
-from ascend_store.storage.disk import files
+from ascend_store.storage import disk
 from ascend_store.utils import private_files
 from tests.support.clients import Client
 from tests.support.nodes import Nodes
@@ -164,20 +164,21 @@ def test_the_admin_client_refuses_an_untrusted_listener_and_a_path_that_any_user
 def test_rules_that_another_user_could_have_planted_are_not_read(host, plant, caplog):
     planted, content = host / "tmp/rules.v1", rule_file.encode([invalidation("ns", 7)])
     private_files.replace(planted, content)
-    for setting in ("admin_dir", "disk"):
-        assert rule_file.load(Settings(**{setting: planted.parent}))
+    readers = Settings(admin_dir=planted.parent), Settings(disk=(planted.parent,))
+    for settings in readers:
+        assert rule_file.load(settings)
     if plant == "a link":
         planted.symlink_to(planted.rename(host / "srv/rules.v1"))
     elif plant == "a file":
         os.chown(planted, NODE, NODE)
     else:
         planted.chmod(0o666)
-    for setting in ("admin_dir", "disk"):
-        assert rule_file.load(Settings(**{setting: planted.parent})) == []
+    for settings in readers:
+        assert rule_file.load(settings) == []
     assert f"ignoring {planted}" in caplog.text
 
 
 def test_root_serves_no_pages_from_a_folder_that_another_user_has_made(host):
     make_folder(make_folder(host / "tmp/disk", 0o755, NODE) / "v1", 0o700, NODE)
     with pytest.raises(SettingsError, match=f"belongs to user {NODE}"):
-        files.check(host / "tmp/disk")
+        disk.check(host / "tmp/disk")

@@ -21,20 +21,26 @@ ENGINE = ReplayEngine(asks_for_all=True)
 
 
 @pytest.mark.parametrize(
-    ("policy", "num_blocks", "checkpoint_blocks"),
-    [("learned", 250, 0), ("lru", 250, 0), ("lru", 1000, 3)],
+    ("policy", "num_blocks", "checkpoint_blocks", "num_traces"),
+    # The learned policy's own hit ratio varies by two points on one trace this short.
+    [("learned", 250, 0, 3), ("lru", 250, 0, 1), ("lru", 1000, 3, 1)],
 )
-def test_estimates_follow_the_policy_at_every_size(policy, num_blocks, checkpoint_blocks):
-    requests = renumbered(traffic.trace(traffic.conversations(), 1000))
-    engine = ENGINE._replace(checkpoint_bytes=checkpoint_blocks * GRAIN)
-    tally, estimates = estimate(requests, num_blocks, EVICTIONS[policy], engine)
-    truth = {
-        f: replay(requests, int(num_blocks * f) * GRAIN, EVICTIONS[policy], engine).hit_ratio
-        for f in (0.5, 2)
-    }
-    truth |= {1: tally.hit_ratio, 0: replay(requests, 1 << 30, EVICTIONS["lru"], engine).hit_ratio}
-    assert truth[2] - truth[0.5] > 0.1
-    assert {factor: estimates[factor] for factor in truth} == pytest.approx(truth, abs=0.02)
+def test_estimates_follow_the_policy_at_every_size(
+    policy, num_blocks, checkpoint_blocks, num_traces
+):
+    engine, errors = ENGINE._replace(checkpoint_bytes=checkpoint_blocks * GRAIN), []
+    for seed in range(num_traces):
+        requests = renumbered(traffic.trace(traffic.conversations(seed), 1000))
+        tally, estimates = estimate(requests, num_blocks, EVICTIONS[policy], engine)
+        truth = {
+            f: replay(requests, int(num_blocks * f) * GRAIN, EVICTIONS[policy], engine).hit_ratio
+            for f in (0.5, 2)
+        }
+        unlimited = replay(requests, 1 << 30, EVICTIONS["lru"], engine).hit_ratio
+        truth |= {1: tally.hit_ratio, 0: unlimited}
+        assert truth[2] - truth[0.5] > 0.1
+        errors.append([abs(estimates[factor] - truth[factor]) for factor in truth])
+    assert np.mean(errors, axis=0).max() <= 0.02
 
 
 @pytest.mark.parametrize("policy", EVICTIONS)
