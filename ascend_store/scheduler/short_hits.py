@@ -19,6 +19,10 @@ _MARGIN_S = 0.1
 """The time that declining must save if the hit is longer than one page. Loads also relieve the
 device, so a longer hit is declined only beside long prefill steps.
 """
+_IDLE_LOAD_S = 0.003
+"""The most that a short load delays its request in an idle engine, whose steps then compute
+nothing. It was measured on vLLM, where it is the time for two such steps and a lease.
+"""
 
 
 class _Step(NamedTuple):
@@ -63,7 +67,7 @@ class ShortHitRule:
         if not (is_short or self._recent_s) or (estimate := self._estimate(num_tokens)) is None:
             return False
         overhead_s, compute_s = estimate
-        delay_s = overhead_s
+        delay_s = min(overhead_s, _IDLE_LOAD_S)
         if self._recent_s:
             delay_s = self._steps_per_load * median_low(self._recent_s)
         cost_s = compute_s * min(num_requests, _MAX_REQUESTS_COUNTED)

@@ -5,7 +5,8 @@ from ascend_store.core.reasons import Reason
 from ascend_store.scheduler.short_hits import ShortHitRule
 from tests.support.fakes.scheduler_engine import FULL, Engine, prompt
 
-GPU = {"overhead_s": 0.02, "token_s": 25e-6}
+GPU = {"overhead_s": 0.02, "token_s": 20e-6}
+SLOWER_GPU = {"overhead_s": 0.02, "token_s": 100e-6}
 CPU = {"overhead_s": 0.04, "token_s": 2e-3}
 
 
@@ -25,8 +26,8 @@ def test_a_hit_is_loaded_until_small_steps_and_steps_of_its_size_are_measured(si
     assert not measured(sizes, **GPU).should_compute(128, num_requests=1)
 
 
-@pytest.mark.parametrize(("device", "computed"), [(GPU, [16, 128]), (CPU, [16])])
-def test_an_idle_engine_computes_at_most_a_page_and_only_in_less_than_a_step(device, computed):
+@pytest.mark.parametrize(("device", "computed"), [(GPU, [16, 128]), (SLOWER_GPU, [16]), (CPU, [])])
+def test_an_idle_engine_computes_at_most_a_page_and_only_if_that_beats_a_load(device, computed):
     rule = measured([2048, 1], **device)
     assert [n for n in (16, 128, 144, 2048) if rule.should_compute(n, num_requests=1)] == computed
 
