@@ -338,15 +338,16 @@ def _transfer_device(settings: Settings) -> Device:
     return CpuDevice(1) if direct_driver(settings) is None else current_device()
 
 
-def _as_array(values: ArrayLike) -> NDArray[Any]:
-    return np.asarray(values.cpu() if isinstance(values, torch.Tensor) else values)
+def _integers(values: ArrayLike, name: str) -> NDArray[Any]:
+    """Return `values` as an array of integers. `name` is what the error calls them otherwise."""
+    ids = np.asarray(values.cpu() if isinstance(values, torch.Tensor) else values)
+    if ids.ndim != 1 or (ids.size and ids.dtype.kind not in "iu"):
+        raise UnsupportedError(f"{name} must be one sequence of integers")
+    return ids
 
 
 def _token_ids(tokens: ArrayLike) -> NDArray[np.int64]:
-    ids = _as_array(tokens)
-    if ids.ndim != 1 or (ids.size and ids.dtype.kind not in "iu"):
-        raise UnsupportedError("tokens must be one sequence of integers")
-    return ids.astype("<i8", copy=False)
+    return _integers(tokens, "tokens").astype("<i8", copy=False)
 
 
 def _checked_table(
@@ -358,9 +359,8 @@ def _checked_table(
     checked = []
     for g, (group, count) in enumerate(zip(spec.groups, num_blocks, strict=True)):
         needed = end // group.block_size
-        ids = np.arange(min(count, needed)) if tables is None else _as_array(tables[g][:needed])
-        if ids.ndim != 1 or (ids.size and ids.dtype.kind not in "iu"):
-            raise UnsupportedError(f"the table of group {g} must be one sequence of integers")
+        table = np.arange(min(count, needed)) if tables is None else tables[g][:needed]
+        ids = _integers(table, f"the table of group {g}")
         if len(ids) < needed:
             raise UnsupportedError(
                 f"group {g} has {len(ids)} blocks, and these tokens take {needed}"
